@@ -1,0 +1,1 @@
+"""Applies, builds, checks and measures the ggml-kernels patches for llama.cpp."""

@@ -1,0 +1,1 @@
+"""From a source tree to binaries, and from binaries to a bundle."""

@@ -1,0 +1,48 @@
+"""The GPU that the tools will use as CUDA0, as NVML describes it."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import pynvml
+
+
+@dataclass(frozen=True)
+class Gpu:
+    """`arch` is the SM number, such as "90", and `memory` is in bytes."""
+
+    name: str
+    arch: str
+    driver: str
+    memory: int
+
+
+@contextmanager
+def nvml_device() -> Iterator[Any]:
+    """NVML's handle of the first visible GPU. Raises `pynvml.NVMLError` when there is none."""
+    first = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0].strip()
+    pynvml.nvmlInit()
+    try:
+        if first.isdecimal():
+            yield pynvml.nvmlDeviceGetHandleByIndex(int(first))
+        else:
+            yield pynvml.nvmlDeviceGetHandleByUUID(first)
+    finally:
+        pynvml.nvmlShutdown()
+
+
+def detect() -> Gpu | None:
+    """The first visible GPU, or None on a machine with no NVIDIA GPU or driver."""
+    try:
+        with nvml_device() as device:
+            major, minor = pynvml.nvmlDeviceGetCudaComputeCapability(device)
+            return Gpu(
+                name=pynvml.nvmlDeviceGetName(device),
+                arch=f"{major}{minor}",
+                driver=pynvml.nvmlSystemGetDriverVersion(),
+                memory=pynvml.nvmlDeviceGetMemoryInfo(device).total,
+            )
+    except pynvml.NVMLError:
+        return None

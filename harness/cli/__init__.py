@@ -1,0 +1,1 @@
+"""The `harness` command. Each module registers the commands of one job."""

@@ -1,0 +1,52 @@
+"""The entry point: gathers the commands, and turns failures into one message and an exit status."""
+
+import importlib
+import pkgutil
+import signal
+import sys
+from types import FrameType
+from typing import NoReturn
+
+import typer
+
+from harness import cli, process
+from harness.console import note
+from harness.errors import HarnessError, UserError
+
+
+def create_app() -> typer.Typer:
+    """The `harness` command with all its subcommands."""
+    app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
+
+    @app.callback()
+    def harness() -> None:
+        """Apply, build, check and measure the ggml-kernels patches for llama.cpp."""
+
+    for module in pkgutil.iter_modules(cli.__path__):
+        if module.name != "main":
+            importlib.import_module(f"harness.cli.{module.name}").register(app)
+    return app
+
+
+def _interrupt(number: int, frame: FrameType | None) -> NoReturn:
+    process.terminate_all()
+    raise KeyboardInterrupt
+
+
+def main(args: list[str] | None = None) -> None:
+    """Run the command line, and exit with its status."""
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
+            signal.signal(number, _interrupt)
+    try:
+        create_app()(args, prog_name="harness")
+    except HarnessError as error:
+        note(f"error: {error}")
+        sys.exit(error.exit_status)
+    except OSError as error:
+        note(f"error: {error.filename}: {error.strerror}" if error.filename else f"error: {error}")
+        sys.exit(UserError.exit_status)
+    except SystemExit as ending:
+        if ending.code == 128 + signal.SIGINT:  # Typer's translation of KeyboardInterrupt
+            note("interrupted. Finished work is kept; run the same command to go on.")
+        raise

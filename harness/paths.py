@@ -1,0 +1,95 @@
+"""Where the data and the cache are, and how to write to them safely."""
+
+import os
+import shutil
+import tempfile
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+from pathlib import Path
+
+import filelock
+import platformdirs
+
+from harness.errors import UserError
+
+PACKAGE = Path(__file__).resolve().parent
+DATA_FOLDERS = ("patches", "ggml_kernels", "models", "bench")
+BUNDLE_MANIFEST = "bundle.json"
+
+_lock_guard = threading.Lock()
+
+
+def home() -> Path:
+    """The cache of sources, builds and models."""
+    chosen = os.environ.get("GGML_KERNELS_HOME")
+    return Path(chosen).expanduser().resolve() if chosen else platformdirs.user_cache_path("ggml-kernels")
+
+
+def data(name: str) -> Path:
+    """One of DATA_FOLDERS: inside the package in a wheel, and beside it in a checkout or a bundle."""
+    installed = PACKAGE / "data"
+    return (installed if installed.is_dir() else PACKAGE.parent) / name
+
+
+def bundle_root() -> Path | None:
+    """The unpacked bundle that this code runs from, if it does."""
+    return PACKAGE.parent if (PACKAGE.parent / BUNDLE_MANIFEST).is_file() else None
+
+
+def free_space(path: Path) -> int:
+    """The free bytes on the disk that holds `path`, or will."""
+    path = path.absolute()
+    return shutil.disk_usage(next(folder for folder in (path, *path.parents) if folder.exists())).free
+
+
+def require_space(path: Path, nbytes: int) -> None:
+    """Refuse to start writing `nbytes` at `path` when they would not fit."""
+    if (free := free_space(path)) < nbytes:
+        raise UserError(
+            f"too little disk space for {path}: it needs {nbytes / 1e9:.2f} GB, and {free / 1e9:.2f} GB are free. "
+            "Free some, or choose another disk (GGML_KERNELS_HOME moves the cache)."
+        )
+
+
+@contextmanager
+def atomic_write(path: Path) -> Iterator[Path]:
+    """Yield a path at which to make a file or folder. It becomes `path` on success, and is removed otherwise."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=path.parent, prefix=".partial-") as scratch:
+        partial = Path(scratch) / path.name
+        yield partial
+        partial.replace(path)
+
+
+def write_if_changed(path: Path, content: bytes) -> None:
+    """Write `path` unless it holds `content` already, so that build tools see no change."""
+    if not path.is_file() or path.read_bytes() != content:
+        with atomic_write(path) as partial:
+            partial.write_bytes(content)
+
+
+@cache
+def _lock_of(folder: Path) -> filelock.BaseFileLock:
+    return filelock.FileLock(folder / "lock", timeout=0, thread_local=False)
+
+
+@contextmanager
+def cache_lock() -> Iterator[None]:
+    """Keep other processes out of the cache. Re-entrant, from any thread of this one."""
+    folder = home()
+    folder.mkdir(parents=True, exist_ok=True)
+    with _lock_guard:
+        lock = _lock_of(folder)
+        try:
+            lock.acquire()
+        except filelock.Timeout:
+            raise UserError(
+                f"another run is using the cache {folder}. Wait for it to end, or set GGML_KERNELS_HOME to another one."
+            ) from None
+    try:
+        yield
+    finally:
+        with _lock_guard:
+            lock.release()

@@ -1,0 +1,1 @@
+"""The pinned upstream, the series, and the patched tree that joins them."""

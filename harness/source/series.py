@@ -1,0 +1,185 @@
+"""patches/series.toml: the pin, and the patches in the order in which they apply."""
+
+import hashlib
+import re
+import tomllib
+from collections import Counter
+from dataclasses import MISSING, dataclass, fields
+from pathlib import Path, PurePosixPath
+from typing import Any, TypeVar, get_args, get_origin
+
+from harness import paths
+from harness.errors import UserError
+
+T = TypeVar("T", "Pin", "Patch", "Selection")
+
+
+@dataclass(frozen=True)
+class Pin:
+    """The upstream commit, and the Python source package that carries a checkout of it in `subdir`."""
+
+    commit: str
+    package: str
+    sha256: str
+    subdir: str
+
+
+@dataclass(frozen=True)
+class Selection:
+    """Upstream's `test-backend-ops` cases of one op whose parameters match a regular expression."""
+
+    op: str
+    params: str = ""
+
+
+@dataclass(frozen=True)
+class Patch:
+    """One entry of the series. docs/adding-a-patch.md explains each key."""
+
+    name: str
+    files: tuple[str, ...] = ()
+    depends: tuple[str, ...] = ()
+    toggle: str | None = None
+    ops: tuple[str, ...] = ()
+    suites: tuple[str, ...] = ()
+    kernels: tuple[str, ...] = ()
+    tests: tuple[Selection, ...] = ()
+
+
+@dataclass(frozen=True)
+class Series:
+    """The pin and the patches. `root` holds patches/ and ggml_kernels/."""
+
+    root: Path
+    pin: Pin
+    folders: dict[str, str]
+    patches: tuple[Patch, ...]
+
+    def get(self, name: str) -> Patch:
+        """The patch that a user named."""
+        for patch in self.patches:
+            if patch.name == name:
+                return patch
+        raise UserError(f"unknown patch {name!r}. The series has: {', '.join(p.name for p in self.patches)}.")
+
+    def with_dependencies(self, name: str) -> tuple[Patch, ...]:
+        """The patch and all that it needs, in series order."""
+        names = {self.get(name).name}
+        for patch in reversed(self.patches):
+            if patch.name in names:
+                names.update(patch.depends)
+        return tuple(patch for patch in self.patches if patch.name in names)
+
+    def with_dependents(self, name: str) -> tuple[Patch, ...]:
+        """The patch and all that need it, in series order."""
+        needed = self.get(name)
+        return tuple(patch for patch in self.patches if needed in self.with_dependencies(patch.name))
+
+    def patch_path(self, patch: Patch) -> Path:
+        """The file with a patch's message and hooks."""
+        return self.root / "patches" / f"{patch.name}.patch"
+
+    def source_path(self, file: str) -> Path:
+        """Where one of a patch's `files` is kept."""
+        return self.root / "ggml_kernels" / file
+
+    def tree_path(self, file: str) -> str:
+        """Where one of a patch's `files` lands in the upstream tree."""
+        folder, _, rest = file.partition("/")
+        return f"{self.folders[folder]}/{rest}"
+
+    def digest(self) -> str:
+        """A hash of the series and of every file that it names."""
+        files = [self.root / "patches" / "series.toml"]
+        for patch in self.patches:
+            files += [self.patch_path(patch), *map(self.source_path, patch.files)]
+        hashes = (hashlib.sha256(read_text(file).encode()).digest() for file in files)
+        return hashlib.sha256(b"".join(hashes)).hexdigest()
+
+
+def read_text(path: Path) -> str:
+    """A file of the series, with plain line ends and no byte order mark."""
+    try:
+        return path.read_text(encoding="utf-8-sig")
+    except FileNotFoundError:
+        raise UserError(f"{path} is missing. Restore it, or take it out of series.toml.") from None
+    except UnicodeDecodeError:
+        raise UserError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
+
+
+def load(root: Path | None = None) -> Series:
+    """Read and validate the project's series, or the one under `root`."""
+    root = root or paths.data("patches").parent
+    path = root / "patches" / "series.toml"
+    try:
+        document = tomllib.loads(read_text(path))
+        _require_keys(document, "the file", required={"upstream", "patch"}, optional={"folders"})
+        folders = document.get("folders", {})
+        if not isinstance(folders, dict) or not all(isinstance(target, str) for target in folders.values()):
+            raise ValueError("[folders] must map names to paths")
+        pin = _record(Pin, document["upstream"], "[upstream]")
+        series = Series(root, pin, folders, _value(tuple[Patch, ...], document["patch"], "[[patch]]"))
+        _validate(series)
+    except ValueError as error:
+        raise UserError(f"{path}: {error}. docs/adding-a-patch.md describes the format.") from None
+    return series
+
+
+def _require_keys(table: dict[str, Any], where: str, *, required: set[str], optional: set[str]) -> None:
+    if unknown := table.keys() - required - optional:
+        raise ValueError(f"{where} has the unknown key {min(unknown)!r}")
+    if missing := required - table.keys():
+        raise ValueError(f"{where} lacks the key {min(missing)!r}")
+
+
+def _record(kind: type[T], table: object, where: str) -> T:
+    if not isinstance(table, dict):
+        raise ValueError(f"{where} must be a table")
+    types = {field.name: field.type for field in fields(kind)}
+    required = {field.name for field in fields(kind) if field.default is MISSING}
+    _require_keys(table, where, required=required, optional=set(types))
+    return kind(**{key: _value(types[key], value, f"{key!r} of {where}") for key, value in table.items()})
+
+
+def _value(kind: Any, value: object, where: str) -> Any:
+    if get_origin(kind) is tuple:
+        if not isinstance(value, list):
+            raise ValueError(f"{where} must be a list")
+        return tuple(_value(get_args(kind)[0], item, f"entry {n} of {where}") for n, item in enumerate(value, 1))
+    if kind in (Patch, Selection):
+        return _record(kind, value, where)
+    if not isinstance(value, str):
+        raise ValueError(f"{where} must be a string")
+    return value
+
+
+def _stays_inside(path: str) -> bool:
+    parsed = PurePosixPath(path)
+    return str(parsed) == path and not parsed.is_absolute() and ".." not in parsed.parts
+
+
+def _validate(series: Series) -> None:
+    if not re.fullmatch("[0-9a-f]{40}", series.pin.commit):
+        raise ValueError("the upstream commit must be a full hash of 40 digits")
+    for target in series.folders.values():
+        if not _stays_inside(target):
+            raise ValueError(f"the folder {target!r} must be a plain path inside the upstream tree")
+    earlier: set[str] = set()
+    for patch in series.patches:
+        if not re.fullmatch("[a-z0-9][a-z0-9_-]*", patch.name):
+            raise ValueError(f"the patch name {patch.name!r} may hold only lower-case letters, digits, - and _")
+        if later := set(patch.depends) - earlier:
+            raise ValueError(f"patch {patch.name!r} depends on {min(later)!r}, which does not come before it")
+        for file in patch.files:
+            folder, _, rest = file.partition("/")
+            if folder not in series.folders or not rest or not _stays_inside(file):
+                raise ValueError(f"the file {file!r} of patch {patch.name!r} is not inside one of [folders]")
+        earlier.add(patch.name)
+    owned = {
+        "patch": [patch.name for patch in series.patches],
+        "toggle": [patch.toggle for patch in series.patches if patch.toggle],
+        "file": [file for patch in series.patches for file in patch.files],
+    }
+    for kind, names in owned.items():
+        if repeated := [name for name, count in Counter(names).items() if count > 1]:
+            raise ValueError(f"the {kind} {repeated[0]!r} is listed twice")
