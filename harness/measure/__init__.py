@@ -1,0 +1,1 @@
+"""Measurements: arms, suites, timers, traces and the result file."""

@@ -1,0 +1,67 @@
+"""An arm is one side of a comparison: a build and the toggles that it runs with."""
+
+import os
+import re
+from dataclasses import dataclass, field
+
+from harness.build.builds import Build
+from harness.errors import UserError
+from harness.source.series import Series
+
+PATCHED = "patched"
+LEGACY = "legacy"
+
+# Upstream's switches change results, and ours are set by the arm alone.
+_CLEARED = re.compile(r"(GGML_(?!KERNELS_)|LLAMA_|CUDA_INJECTION|CUDA_LAUNCH_BLOCKING)")
+_RECORDED = re.compile(r"(CUDA_|CUBLAS_|NVIDIA_TF32_|OMP_)")
+
+
+@dataclass(frozen=True)
+class Arm:
+    name: str
+    build: Build
+    toggles: dict[str, str] = field(default_factory=dict)
+
+    def env(self, **extra: str) -> dict[str, str]:
+        """The environment of this arm's processes."""
+        inherited = {name: value for name, value in os.environ.items() if not _CLEARED.match(name)}
+        return inherited | self.build.env() | self.toggles | extra
+
+    def patches_off(self, series: Series) -> set[str]:
+        """The patches that this arm's toggles turn off, dependents included."""
+        toggled = [patch for patch in series.patches if patch.toggle and self.toggles.get(patch.toggle) == "1"]
+        return {dependent.name for patch in toggled for dependent in series.with_dependents(patch.name)}
+
+
+def patched(build: Build) -> Arm:
+    return Arm(PATCHED, build)
+
+
+def legacy(build: Build, series: Series, only: str | None = None) -> Arm:
+    """The pin's paths in the patched binary: for every patch, or for `only` and its dependents."""
+    if only is None:
+        return Arm(LEGACY, build, dict.fromkeys(_toggles(series).values(), "1"))
+    toggle = series.get(only).toggle
+    if toggle is None:
+        raise UserError(f"Patch '{only}' has no toggle to flip. Choose one of: {', '.join(_toggles(series))}.")
+    return Arm(LEGACY, build, {toggle: "1"})
+
+
+def steps(build: Build, series: Series) -> list[Arm]:
+    """The arms between legacy and patched: each turns on one more patch, in series order."""
+    names, toggles = list(_toggles(series)), list(_toggles(series).values())
+    return [Arm(f"+{name}", build, dict.fromkeys(toggles[i + 1 :], "1")) for i, name in enumerate(names[:-1])]
+
+
+def device(build: Build) -> str:
+    """ggml's name for the device under test."""
+    return "CUDA0" if build.cuda else "CPU"
+
+
+def inherited_variables() -> dict[str, str]:
+    """The user's variables that reach every arm and can change a timing."""
+    return {name: value for name, value in os.environ.items() if _RECORDED.match(name) and not _CLEARED.match(name)}
+
+
+def _toggles(series: Series) -> dict[str, str]:
+    return {patch.name: patch.toggle for patch in series.patches if patch.toggle}
