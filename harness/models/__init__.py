@@ -1,0 +1,1 @@
+"""GGUF models: inspecting them, making random-weight ones, and folding real ones."""

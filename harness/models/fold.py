@@ -1,0 +1,109 @@
+"""Folds signs and the Hadamard matrix into a model's weights, leaving what it computes unchanged.
+
+A weight W becomes W D H, and llama.cpp feeds it H D x. D holds the signs, and both D and H are their own inverses.
+The embedding's rows are rotated in the same way, so a tied output needs no copy.
+"""
+
+import math
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from harness.console import note
+from harness.errors import UserError
+from harness.models import hadamard, inspect, writer
+from harness.source import gguf_py
+
+FLOAT_TYPES = ("F16", "BF16", "F32")
+DEFAULT_BLOCK_LIMIT = 1024
+BLOCK_LIMIT = 32768
+
+
+def fold(source: Path, target: Path, block: int | None = None) -> int:
+    """Write the folded model, and return its block: by default the largest up to 1024 that divides every width."""
+    _check_model(inspect.validate(source), target)
+    reader = inspect.read(source)
+    widths = _widths(source, reader)
+    block = _choose_block(widths, block)
+
+    note(f"folding {len(widths)} tensors with a block of {block}")
+    tensors = [
+        writer.Tensor(tensor.name, tuple(tensor.shape.tolist()[::-1]), tensor.tensor_type.name, _chunks(tensor, block))
+        for tensor in reader.tensors
+    ]
+    header = _copy_metadata(reader)
+    hadamard.Folding(block, grouped=False).describe(header, tensors)
+    writer.write(target, header, tensors)
+    return block
+
+
+def _check_model(model: inspect.ModelInfo, target: Path) -> None:
+    if target.exists() and target.samefile(model.path):
+        raise UserError(f"{target} is the input. Name another file for the folded model.")
+    if model.folded:
+        raise UserError(f"{model.path} is already folded. Start from the original model.")
+    if model.arch not in hadamard.ARCHITECTURES:
+        raise UserError(
+            f"llama.cpp cannot run a folded {model.arch!r} model. It accepts: {', '.join(hadamard.ARCHITECTURES)}."
+        )
+    if quantized := sorted(model.types.difference(FLOAT_TYPES)):
+        raise UserError(
+            f"{model.path} is quantized ({', '.join(quantized)}). "
+            "Fold the F16, BF16 or F32 model, and then quantize the result with llama-quantize."
+        )
+
+
+def _widths(source: Path, reader: Any) -> dict[str, int]:
+    """The input width of each tensor to fold."""
+    if (inspect.value(reader, "split.count") or 1) > 1:
+        raise UserError(f"{source} is one part of a split model. Join the parts with `llama-gguf-split --merge`.")
+    widths = {tensor.name: int(tensor.shape[0]) for tensor in reader.tensors if hadamard.is_folded_tensor(tensor.name)}
+    if hadamard.EMBEDDING not in widths:
+        raise UserError(f"{source} has no {hadamard.EMBEDDING}. Name a whole model, not an adapter.")
+    return widths
+
+
+def _choose_block(widths: dict[str, int], block: int | None) -> int:
+    largest = math.gcd(BLOCK_LIMIT, *widths.values())
+    if block is None:
+        block = max(2, min(largest, DEFAULT_BLOCK_LIMIT))
+    if not 2 <= block <= BLOCK_LIMIT or block.bit_count() != 1:
+        raise UserError(f"the block must be a power of two from 2 to {BLOCK_LIMIT}, not {block}.")
+    for name, width in widths.items():
+        if width % block:
+            raise UserError(
+                f"a block of {block} does not divide the width {width} of {name}. "
+                f"The largest block that fits this model is {largest}."
+            )
+    return block
+
+
+def _copy_metadata(reader: Any) -> Any:
+    gguf = gguf_py.load()
+    header = gguf.GGUFWriter(None, inspect.value(reader, "general.architecture"))
+    header.data_alignment = int(reader.alignment)
+    for key, field in reader.fields.items():
+        if not key.startswith("GGUF.") and key != "general.architecture" and field.data:
+            header.add_key_value(key, field.contents(), field.types[0], sub_type=field.types[-1])
+    return header
+
+
+def _chunks(tensor: Any, block: int) -> Iterator[NDArray[Any]]:
+    if not hadamard.is_folded_tensor(tensor.name):
+        yield tensor.data
+        return
+    type_name, width = tensor.tensor_type.name, int(tensor.shape[0])
+    rows = tensor.data.reshape(-1, tensor.data.shape[-1])
+    signs = hadamard.signs(width)
+    for part in np.array_split(rows, min(len(rows), math.ceil(tensor.n_elements / writer.CHUNK_ELEMENTS))):
+        with np.errstate(over="ignore", invalid="ignore"):
+            folded = writer.encode(hadamard.transform(writer.decode(part, type_name) * signs, block), type_name)
+        if not np.isfinite(writer.decode(folded, type_name)).all():
+            raise UserError(
+                f"{tensor.name} is not finite in {type_name} once folded. "
+                "Check the model's weights, or convert it with `--outtype f32`."
+            )
+        yield folded

@@ -1,0 +1,58 @@
+"""Random tensors at the speed of a disk. Each depends only on its name, shape, type and scale."""
+
+import math
+import zlib
+from collections.abc import Iterator
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from harness.models.writer import CHUNK_ELEMENTS, Tensor, block_size, encode
+
+# A matrix is a random sequence of pieces out of a pool that is encoded once.
+_PIECE_WEIGHTS = 256
+_POOL_PIECES = 4096
+_LEVELS = {"Q1_0": (-1.0, 1.0), "Q2_0": (-1.0, 0.0, 1.0)}
+
+
+def generator(name: str) -> np.random.Generator:
+    """The random numbers of the tensor with this name."""
+    return np.random.default_rng(zlib.crc32(name.encode()))
+
+
+@lru_cache(maxsize=32)
+def _pool(type_name: str, std: float) -> NDArray[Any]:
+    rng = generator(type_name)
+    size = (_POOL_PIECES // 2, _PIECE_WEIGHTS)
+    if type_name in _LEVELS:
+        codes = rng.choice(_LEVELS[type_name], size).reshape(-1, block_size(type_name))
+        values = (codes * rng.uniform(0.7, 1.3, (len(codes), 1))).reshape(size)
+    else:
+        values = rng.standard_normal(size)
+    values *= std / values.std()
+    return encode(np.concatenate([values, -values]), type_name).view(np.uint8)
+
+
+def matrix(name: str, rows: int, columns: int, type_name: str, std: float) -> Tensor:
+    """A matrix whose weights have zero mean and this standard deviation. Q2_0 codes are ternary."""
+
+    def chunks() -> Iterator[NDArray[Any]]:
+        pool, rng = _pool(type_name, std), generator(name)
+        for start in range(0, rows * columns, CHUNK_ELEMENTS):
+            weights = min(CHUNK_ELEMENTS, rows * columns - start)
+            pieces = pool.take(rng.integers(_POOL_PIECES, size=math.ceil(weights / _PIECE_WEIGHTS)), axis=0)
+            yield pieces.ravel()[: weights * pool.shape[1] // _PIECE_WEIGHTS]
+
+    return Tensor(name, (rows, columns), type_name, chunks())
+
+
+def exact(name: str, values: NDArray[Any]) -> Tensor:
+    """An F32 tensor of the given values."""
+    return Tensor(name, values.shape, "F32", [encode(values, "F32")])
+
+
+def uniform(name: str, size: int, low: float, high: float) -> Tensor:
+    """An F32 vector of values between `low` and `high`."""
+    return exact(name, generator(name).uniform(low, high, size))

@@ -1,0 +1,72 @@
+"""Writes a GGUF file piece by piece, so that memory use does not grow with the model."""
+
+import math
+from collections.abc import Iterable, Sequence
+from contextlib import closing
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from numpy.typing import NDArray
+
+from harness import paths
+from harness.errors import UserError
+from harness.source import gguf_py
+
+CHUNK_ELEMENTS = 1 << 22
+
+
+@dataclass(frozen=True)
+class Tensor:
+    """A tensor to write. `shape` is in NumPy's order, and `chunks` yields its encoded data when it is due."""
+
+    name: str
+    shape: tuple[int, ...]
+    type: str
+    chunks: Iterable[NDArray[Any]]
+
+    @property
+    def nbytes(self) -> int:
+        """The size of its data in the file."""
+        gguf = gguf_py.load()
+        return int(math.prod(gguf.quant_shape_to_byte_shape(self.shape, gguf.GGMLQuantizationType[self.type])))
+
+
+def block_size(type_name: str) -> int:
+    """How many weights share a scale in one of ggml's types."""
+    gguf = gguf_py.load()
+    return int(gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[type_name]][0])
+
+
+def encode(values: NDArray[Any], type_name: str) -> NDArray[Any]:
+    """The rows of `values` in one of ggml's types."""
+    gguf = gguf_py.load()
+    encoded: NDArray[Any] = gguf.quantize(values.astype("float32"), gguf.GGMLQuantizationType[type_name])
+    return encoded
+
+
+def decode(data: NDArray[Any], type_name: str) -> NDArray[Any]:
+    """The F32 values of rows in one of ggml's types."""
+    gguf = gguf_py.load()
+    values: NDArray[Any] = gguf.dequantize(data, gguf.GGMLQuantizationType[type_name])
+    return values
+
+
+def write(path: Path, header: Any, tensors: Sequence[Tensor]) -> None:
+    """Write the metadata of `header`, a `GGUFWriter` with no file, and then the tensors. It is all or nothing."""
+    gguf = gguf_py.load()
+    if path.is_dir():
+        raise UserError(f"{path} is a folder. Name a file to write.")
+    paths.require_space(path, sum(tensor.nbytes for tensor in tensors))
+    for tensor in tensors:
+        header.add_tensor_info(tensor.name, tensor.shape, None, tensor.nbytes, gguf.GGMLQuantizationType[tensor.type])
+    with paths.atomic_write(path) as partial:
+        with closing(header):
+            header.write_header_to_file(partial)
+            header.write_kv_data_to_file()
+            header.write_ti_data_to_file()
+        with partial.open("ab") as file:
+            header.write_padding(file, file.tell())
+            for tensor in tensors:
+                file.writelines(chunk.data for chunk in tensor.chunks)
+                header.write_padding(file, tensor.nbytes)
