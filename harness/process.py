@@ -4,6 +4,7 @@ import os
 import shlex
 import signal
 import subprocess
+import threading
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -11,6 +12,8 @@ from pathlib import Path
 from harness.errors import CheckFailed, UserError
 
 Command = Sequence[str | Path]
+
+INTERRUPTS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 _GRACE_SECONDS = 5
 _QUOTED_LINES = 12
@@ -41,6 +44,23 @@ def terminate_all() -> None:
     """Ask every child to end, including those that other threads wait for. Safe in a signal handler."""
     for child in list(_running):
         _signal_group(child, signal.SIGTERM)
+
+
+@contextmanager
+def uninterrupted() -> Iterator[None]:
+    """Put off Ctrl-C until the end of a short step that must not be left half done."""
+    if threading.current_thread() is not threading.main_thread():  # Only the main thread is ever interrupted.
+        yield
+        return
+    received: list[int] = []
+    handlers = {number: signal.signal(number, lambda number, _: received.append(number)) for number in INTERRUPTS}
+    try:
+        yield
+    finally:
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
+        if received:
+            signal.raise_signal(received[0])
 
 
 @contextmanager

@@ -1,8 +1,35 @@
 """Builds of the patched and the stock tree."""
 
+import json
 import os
+import re
 from dataclasses import dataclass
 from pathlib import Path
+
+from harness import paths, process
+from harness.build import gpu, native, runtime, toolkit
+from harness.build.cmake import BuildFolder
+from harness.build.toolkit import Toolkit
+from harness.console import note
+from harness.errors import UserError
+from harness.source import series, tree
+from harness.source.checkout import Checkout
+
+TOOLS = ("llama-bench", "test-backend-ops", "llama-perplexity", "llama-quantize", "llama-completion")
+CUDA_BUILD_BYTES = 2_000_000_000
+
+_CPU_BUILD_BYTES = 500_000_000
+_OPTIONS = (
+    "-DCMAKE_BUILD_TYPE=Release",
+    # These three let the binaries run on another machine, with or without a GPU.
+    "-DGGML_NATIVE=OFF",
+    "-DGGML_BACKEND_DL=ON",
+    "-DCMAKE_BUILD_RPATH_USE_ORIGIN=ON",
+    "-DLLAMA_OPENSSL=OFF",
+    "-DLLAMA_USE_PREBUILT_UI=OFF",
+    "-DLLAMA_BUILD_EXAMPLES=OFF",
+    "-DLLAMA_BUILD_APP=OFF",
+)
 
 
 @dataclass(frozen=True)
@@ -20,6 +47,76 @@ class Build:
         return {"LD_LIBRARY_PATH": os.pathsep.join(str(folder) for folder in folders if folder)}
 
 
-def ensure(*, base: bool = False, cpu: bool = False, arch: str | None = None) -> Build:
-    """Apply and build whatever is lacking."""
-    raise NotImplementedError
+def choose_arch(*, cpu: bool, arch: str | None) -> str | None:
+    """The SM number to build for: the one named, or else this machine's. None means the CPU."""
+    if arch is None:
+        return found.arch if not cpu and (found := gpu.detect()) else None
+    if cpu:
+        raise UserError("--cpu and --arch do not go together. Pass one of them.")
+    if not (named := re.fullmatch(r"(?:sm_?)?([1-9]\d?)\.?(\d[af]?)", arch)):
+        raise UserError(f"{arch!r} is not a GPU architecture. Name one by its SM number, such as 90 for an H100.")
+    return named[1] + named[2]
+
+
+def configured(checkout: Checkout, cuda: Toolkit | None, arch: str | None) -> BuildFolder:
+    """The checkout's build folder for `arch`, or for the CPU, ready for Ninja."""
+    folder = BuildFolder(checkout, f"build-sm{arch}" if cuda else "build-cpu")
+    if not folder.path.exists():
+        paths.require_space(folder.path, CUDA_BUILD_BYTES if cuda else _CPU_BUILD_BYTES)
+    # Both trees report the pin as their version, so that a new patch commit recompiles and relinks nothing by itself.
+    options = [*_OPTIONS, f"-DLLAMA_BUILD_COMMIT={checkout.pin[:7]}", "-DLLAMA_BUILD_NUMBER=1", "-DGIT_EXE=OFF"]
+    if cuda:
+        options += [
+            "-DGGML_CUDA=ON",
+            "-DGGML_CUDA_NCCL=OFF",
+            f"-DCMAKE_CUDA_ARCHITECTURES={arch}-real",
+            f"-DCUDAToolkit_ROOT={cuda.root}",
+            f"-DCMAKE_CUDA_COMPILER={cuda.nvcc}",
+        ]
+    folder.configure(options)
+    return folder
+
+
+def ensure(
+    *, base: bool = False, cpu: bool = False, arch: str | None = None, only: str | None = None, server: bool = False
+) -> Build:
+    """Apply and build whatever is lacking. In a bundle, return the build that it carries.
+
+    `base` is the stock pin, `only` narrows the series as in `apply`, and `server` adds llama-server to TOOLS.
+    """
+    arch = choose_arch(cpu=cpu, arch=arch)
+    if root := paths.bundle_root():
+        return _carried(root, base=base, arch=arch)
+    patches = series.load()
+    with paths.cache_lock():
+        checkout = tree.stock(patches.pin) if base else tree.apply(patches, only=only)
+        info = {
+            "upstream": patches.pin.commit,
+            "tree": checkout.head,
+            "series": "none" if base else patches.digest(),
+            "arch": arch or "cpu",
+            "compiler": process.output([native.compiler(), "--version"], "run the C++ compiler").splitlines()[0],
+        }
+        cuda = None
+        if arch:
+            cuda = toolkit.ensure()
+            cuda.require_arch(arch)
+            info |= {"cuda": cuda.version(), "cccl": cuda.cccl_version()}
+        folder = configured(checkout, cuda, arch)
+        folder.build(["ggml-cpu", *(["ggml-cuda"] if cuda else []), *TOOLS, *(["llama-server"] if server else [])])
+        native.build(folder, cuda)
+    return Build(folder.path / "bin", cuda is not None, info, cuda.runtime_folders() if cuda else ())
+
+
+def _carried(root: Path, *, base: bool, arch: str | None) -> Build:
+    name = "base" if base else "patched"
+    info = json.loads((root / paths.BUNDLE_MANIFEST).read_text(encoding="utf-8")).get(name)
+    if info is None:
+        raise UserError("this bundle carries no stock build. Make one with `harness bundle --base`.")
+    folder = root / "builds" / name
+    if arch is None:
+        note(f"no GPU is in use, so the bundle's {name} build runs on the CPU")
+        return Build(folder, False, info)
+    if not gpu.runs(built_for=info["arch"], on=arch):
+        raise UserError(f"this bundle was built for {info['arch']}. Make one with `harness bundle --arch {arch}`.")
+    return Build(folder, True, info, runtime.library_folders(info["cuda"]))

@@ -46,3 +46,9 @@ def detect() -> Gpu | None:
             )
     except pynvml.NVMLError:
         return None
+
+
+def runs(*, built_for: str, on: str) -> bool:
+    """Whether machine code runs on a GPU: within one major version, and not on an older minor one."""
+    built, actual = built_for.rstrip("af"), on.rstrip("af")
+    return built[:-1] == actual[:-1] and built[-1] <= actual[-1]

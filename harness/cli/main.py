@@ -35,7 +35,7 @@ def _interrupt(number: int, frame: FrameType | None) -> NoReturn:
 
 def main(args: list[str] | None = None) -> None:
     """Run the command line, and exit with its status."""
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+    for number in process.INTERRUPTS:
         if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
             signal.signal(number, _interrupt)
     try:

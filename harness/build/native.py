@@ -1,0 +1,45 @@
+"""The harness's own C++ helpers, compiled into a build's folder of binaries."""
+
+import hashlib
+import os
+
+from harness import paths
+from harness.build.cmake import BuildFolder
+from harness.build.toolkit import Toolkit
+from harness.console import note
+
+DECODE_LOGITS = "decode-logits"
+TRACE_LIBRARY = "libggml-kernels-trace.so"
+
+
+def compiler() -> str:
+    """The C++ compiler, as CMake chooses it."""
+    return os.environ.get("CXX", "c++")
+
+
+def build(folder: BuildFolder, toolkit: Toolkit | None) -> None:
+    """Compile the helpers that are out of date. The tracer needs a toolkit."""
+    tree = folder.checkout.path
+    includes = [f"-I{tree / 'include'}", f"-I{tree / 'ggml' / 'include'}"]
+    libraries = ["-Lbin", "-lllama", "-lggml", "-lggml-base", "-Wl,-rpath,$ORIGIN"]
+    _compile(folder, "decode-logits.cpp", DECODE_LOGITS, includes + libraries)
+    if toolkit:
+        includes = [f"-isystem{toolkit.header_folder(name)}" for name in ("cupti.h", "cuda_runtime.h")]
+        libraries = [f"-L{toolkit.library_folder('libcupti.so')}", "-lcupti"]
+        _compile(folder, "trace.cpp", TRACE_LIBRARY, ["-shared", "-fPIC", *includes, *libraries])
+
+
+def _compile(folder: BuildFolder, name: str, product: str, flags: list[str]) -> None:
+    source = paths.PACKAGE / "native" / name
+    if not source.exists():  # TEMPORARY
+        return
+    target = folder.path / "bin" / product
+    stamp = folder.path / f"{product}.stamp"
+    public_headers = folder.checkout.git("ls-files", "-s", "include", "ggml/include")
+    inputs = hashlib.sha256(source.read_bytes() + repr([compiler(), flags, public_headers]).encode()).digest()
+    if target.exists() and stamp.exists() and stamp.read_bytes() == inputs:
+        return
+    note(f"compiling {product}")
+    with paths.atomic_write(target) as partial:
+        folder.run([compiler(), "-std=c++17", "-O2", "-Wall", "-Wextra", "-pthread", "-o", partial, source, *flags])
+    paths.write_if_changed(stamp, inputs)

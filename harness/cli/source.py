@@ -1,0 +1,52 @@
+"""`harness apply` and `harness export`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from harness.console import note
+from harness.errors import CheckFailed, UserError
+from harness.source import export as exporting
+from harness.source import series, tree
+
+
+def apply(
+    only: Annotated[
+        str | None, typer.Option(metavar="PATCH", help="Apply this patch and its dependencies alone.")
+    ] = None,
+    upstream: Annotated[
+        str | None, typer.Option(metavar="PATH_OR_URL", help="Get the pinned commit from this clone of llama.cpp.")
+    ] = None,
+) -> None:
+    """Make the patched tree, one commit a patch, and print its path."""
+    print(tree.apply(series.load(), only=only, upstream=upstream).path)
+
+
+def export(
+    check: Annotated[bool, typer.Option("--check", help="Write nothing, and fail if the two sides differ.")] = False,
+    standalone: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="Write whole patches for `git am` to this folder instead.")
+    ] = None,
+) -> None:
+    """Write the patched tree's commits back to patches/ and ggml_kernels/."""
+    if standalone is not None:
+        if check:
+            raise UserError("--check and --standalone do not go together. Pass one of them.")
+        print(*exporting.standalone(series.load(), standalone), sep="\n")
+        return
+    drift = exporting.export(series.load(), dry_run=check)
+    exported = [*drift.to_write, *drift.to_remove]
+    for path in exported + (drift.unapplied if check else []):
+        print(path)
+    if check and (exported or drift.unapplied):
+        remedy = "harness export" if exported else "harness apply"
+        raise CheckFailed(f"the repository and the patched tree differ in the files above. Run `{remedy}`.")
+    if not exported:
+        note("nothing to export")
+
+
+def register(app: typer.Typer) -> None:
+    """Add the commands to `app`."""
+    app.command()(apply)
+    app.command()(export)
