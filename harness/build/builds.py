@@ -2,7 +2,6 @@
 
 import json
 import os
-import re
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -53,9 +52,7 @@ def choose_arch(*, cpu: bool, arch: str | None) -> str | None:
         return found.arch if not cpu and (found := gpu.detect()) else None
     if cpu:
         raise UserError("--cpu and --arch do not go together. Pass one of them.")
-    if not (named := re.fullmatch(r"(?:sm_?)?([1-9]\d?)\.?(\d[af]?)", arch)):
-        raise UserError(f"{arch!r} is not a GPU architecture. Name one by its SM number, such as 90 for an H100.")
-    return named[1] + named[2]
+    return gpu.parse_arch(arch)
 
 
 def configured(checkout: Checkout, cuda: Toolkit | None, arch: str | None) -> BuildFolder:
@@ -104,7 +101,9 @@ def ensure(
             info |= {"cuda": cuda.version(), "cccl": cuda.cccl_version()}
         folder = configured(checkout, cuda, arch)
         folder.build(["ggml-cpu", *(["ggml-cuda"] if cuda else []), *TOOLS, *(["llama-server"] if server else [])])
-        native.build(folder, cuda)
+        native.build_decoder(folder)
+        if cuda:
+            native.build_tracer(folder, cuda)
     return Build(folder.path / "bin", cuda is not None, info, cuda.runtime_folders() if cuda else ())
 
 

@@ -36,7 +36,7 @@ def jobs() -> int:
 def first_error(lines: Sequence[str]) -> str:
     """The first compiler, linker or CMake error with the lines that explain it, or else the end of the log."""
     start = next((n for n, line in enumerate(lines) if _ERROR.search(line)), max(len(lines) - _QUOTED_LINES, 0))
-    quoted = []
+    quoted: list[str] = []
     for line in lines[start : start + _QUOTED_LINES]:
         if quoted and (_STEP.match(line) or line.startswith("ninja: ")):
             break

@@ -1,12 +1,15 @@
 """The GPU that the tools will use as CUDA0, as NVML describes it."""
 
 import os
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 import pynvml
+
+from harness.errors import UserError
 
 
 @dataclass(frozen=True)
@@ -46,6 +49,13 @@ def detect() -> Gpu | None:
             )
     except pynvml.NVMLError:
         return None
+
+
+def parse_arch(arch: str) -> str:
+    """The SM number in a user's 90, 9.0 or sm_90."""
+    if not (named := re.fullmatch(r"(?:sm_?)?([1-9]\d?)\.?(\d[af]?)", arch)):
+        raise UserError(f"{arch!r} is not a GPU architecture. Name one by its SM number, such as 90 for an H100.")
+    return named[1] + named[2]
 
 
 def runs(*, built_for: str, on: str) -> bool:

@@ -17,16 +17,19 @@ def compiler() -> str:
     return os.environ.get("CXX", "c++")
 
 
-def build(folder: BuildFolder, toolkit: Toolkit | None) -> None:
-    """Compile the helpers that are out of date. The tracer needs a toolkit."""
+def build_decoder(folder: BuildFolder) -> None:
+    """Compile the driver of decode steps, if it is out of date. It links the build's libraries."""
     tree = folder.checkout.path
     includes = [f"-I{tree / 'include'}", f"-I{tree / 'ggml' / 'include'}"]
     libraries = ["-Lbin", "-lllama", "-lggml", "-lggml-base", "-Wl,-rpath,$ORIGIN"]
     _compile(folder, "decode-logits.cpp", DECODE_LOGITS, includes + libraries)
-    if toolkit:
-        includes = [f"-isystem{toolkit.header_folder(name)}" for name in ("cupti.h", "cuda_runtime.h")]
-        libraries = [f"-L{toolkit.library_folder('libcupti.so')}", "-lcupti"]
-        _compile(folder, "trace.cpp", TRACE_LIBRARY, ["-shared", "-fPIC", *includes, *libraries])
+
+
+def build_tracer(folder: BuildFolder, toolkit: Toolkit) -> None:
+    """Compile the library that records kernel launches, if it is out of date."""
+    includes = [f"-isystem{toolkit.header_folder(name)}" for name in ("cupti.h", "cuda_runtime.h")]
+    libraries = [f"-L{toolkit.library_folder('libcupti.so')}", "-lcupti"]
+    _compile(folder, "trace.cpp", TRACE_LIBRARY, ["-shared", "-fPIC", *includes, *libraries])
 
 
 def _compile(folder: BuildFolder, name: str, product: str, flags: list[str]) -> None:

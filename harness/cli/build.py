@@ -1,12 +1,17 @@
 """`harness build`, `harness bundle` and `harness doctor`."""
 
+from pathlib import Path
 from typing import Annotated
 
 import typer
+from tabulate import tabulate
 
 from harness import paths
-from harness.build import builds
+from harness.build import builds, gpu, strict
+from harness.build import bundle as bundling
+from harness.build.doctor import examine
 from harness.console import note
+from harness.errors import CheckFailed, UserError
 from harness.source import tree
 
 Arch = Annotated[
@@ -30,6 +35,59 @@ def build(
     print(made.bin)
 
 
+def bundle(
+    output: Annotated[
+        Path | None,
+        typer.Option(
+            "--output", "-o", metavar="FILE", dir_okay=False, help="The default is dist/ggml-kernels-ARCH.tar.xz."
+        ),
+    ] = None,
+    arch: Arch = None,
+    base: Annotated[bool, typer.Option("--base", help="Carry the stock build too, for `ab --base`.")] = False,
+    cpu: Cpu = False,
+) -> None:
+    """Pack the builds and the harness for a GPU box with no network, git or compiler, and print the archive's path."""
+    if paths.bundle_root():
+        raise UserError("a bundle cannot make another. Run this command in a checkout of ggml-kernels.")
+    arch = builds.choose_arch(cpu=cpu, arch=arch)
+    if arch is None and not cpu:
+        raise UserError("this machine has no NVIDIA GPU. Name the box's with --arch, such as --arch 90 for an H100.")
+    output = output or Path("dist", f"ggml-kernels-{'cpu' if cpu else f'sm{arch}'}.tar.xz")
+    output.parent.mkdir(parents=True, exist_ok=True)
+    with paths.cache_lock():
+        carried = {"patched": builds.ensure(cpu=cpu, arch=arch)}
+        if base:
+            carried["base"] = builds.ensure(base=True, cpu=cpu, arch=arch)
+        note("packing")
+        bundling.write(output, carried)
+    note(
+        f"{output.stat().st_size / 2**20:.1f} MiB. On the box: unpack it with tar, then {bundling.FOLDER}/run.sh --help"
+    )
+    print(output)
+
+
+def lint(
+    arch: Annotated[
+        list[str] | None, typer.Option(metavar="SM", help="Repeat it for several. The default is 75 and 90.")
+    ] = None,
+) -> None:
+    """Compile the CUDA files that the series adds or touches, with warnings as errors. Needs no GPU."""
+    archs = [gpu.parse_arch(each) for each in arch or ("75", "90")]
+    print(f"{len(strict.compile_all(archs))} CUDA files compile with no warning for sm_{', sm_'.join(archs)}")
+
+
+def doctor() -> None:
+    """Show what this machine has and lacks, with the command that mends each gap."""
+    findings = examine()
+    rows = [(each.subject, each.status, f"{each.detail}\n{each.remedy}".strip()) for each in findings]
+    print(tabulate(rows, tablefmt="plain", disable_numparse=True))
+    if missing := [each.subject for each in findings if each.status == "missing"]:
+        raise CheckFailed(f"this machine is not ready: {', '.join(missing)}. The remedies are above.")
+
+
 def register(app: typer.Typer) -> None:
     """Add the commands to `app`."""
+    app.command()(doctor)
     app.command()(build)
+    app.command()(lint)
+    app.command()(bundle)

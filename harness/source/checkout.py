@@ -48,7 +48,7 @@ class Checkout:
 
     def git(self, *args: str | Path, index: Path | None = None) -> str:
         """The exact output of a git command. `index` takes the place of the checkout's own index."""
-        status, stdout, stderr = self._git.execute(  # type: ignore[call-overload]
+        status, stdout, stderr = self._git.execute(
             ["git", *map(str, args)],
             env=_FIXED_ENVIRONMENT | self._location(index),
             with_extended_output=True,
