@@ -1,0 +1,1 @@
+"""Checks that the patched and the legacy paths compute the right values."""

@@ -1,0 +1,161 @@
+"""The model checks: real decode steps give the same logits in both arms, and the patched kernels produce them."""
+
+import itertools
+import shutil
+import tempfile
+from collections.abc import Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+
+from harness.check import decode
+from harness.check.decode import Decoded, Run, Schedule
+from harness.check.launches import patches_launched
+from harness.check.plan import Endurance, Plan, Variant
+from harness.check.pool import Outcome, Pool
+from harness.measure.arms import Arm, device
+from harness.models import synth
+from harness.source import gguf_py
+from harness.source.series import Series
+
+GRAPH_MODES = {"graphs": {}, "no-graphs": {"GGML_CUDA_DISABLE_GRAPHS": "1"}}
+TRACED = Schedule(seqs=1, steps=4)
+
+# The results of one process, by variant name and schedule name.
+Batch = Future[dict[tuple[str, str], Decoded]]
+
+
+@dataclass(frozen=True)
+class Contest:
+    """The arms to compare, and the arm with every patch off, whose distance from the CPU is the bound."""
+
+    patched: Arm
+    legacy: Arm
+    pin: Arm
+
+
+def add_endurance(pool: Pool, endurance: Endurance, arm: Arm) -> None:
+    """A long decode of a full-size model. Rare races and aliasing show as NaN."""
+
+    def work() -> Outcome:
+        run = Run(synth.ensure(endurance.model), Schedule(1, endurance.steps))
+        return _finite(decode.decode(arm, device(arm.build), [run]))
+
+    pool.check(f"endurance {endurance.model}", arm.name, work)
+
+
+def add_finite(pool: Pool, plan: Plan, arm: Arm) -> None:
+    """All that the variants can show without a GPU."""
+
+    def work(variant: Variant) -> Outcome:
+        runs = [_run(variant, schedule) for schedule in plan.schedules.values()]
+        return _finite(decode.decode(arm, device(arm.build), runs))
+
+    for variant in plan.variants:
+        pool.check(f"finite {variant.name}", arm.name, partial(work, variant))
+
+
+def add_traces(pool: Pool, plan: Plan, series: Series, contest: Contest) -> None:
+    """Each variant launches the kernels that it should, and the legacy arm launches none that it turns off."""
+
+    def launched(arm: Arm, variants: Sequence[Variant]) -> set[str]:
+        runs = [_run(variant, TRACED) for variant in variants]
+        return patches_launched(decode.command(arm, device(arm.build), runs), arm, series)
+
+    def in_patched(variant: Variant) -> Outcome:
+        found = launched(contest.patched, [variant])
+        missing = [patch.name for patch in series.patches if patch.name in variant.expect and patch.name not in found]
+        return Outcome(1, [f"no kernel of {name} ran" for name in missing], f"ran {', '.join(sorted(found))}")
+
+    def in_legacy() -> Outcome:
+        stray = launched(contest.legacy, plan.variants) & contest.legacy.patches_off(series)
+        return Outcome(len(plan.variants), [f"a kernel of {name} ran though it is off" for name in sorted(stray)])
+
+    pool.check("kernels", contest.legacy.name, in_legacy)
+    for variant in plan.variants:
+        pool.check(f"kernels {variant.name}", contest.patched.name, partial(in_patched, variant))
+
+
+class Comparison:
+    """Starts the runs of every variant, schedule, graph mode and arm, and then judges them."""
+
+    def __init__(self, pool: Pool, plan: Plan, contest: Contest, scratch: Path) -> None:
+        self._pool, self._plan, self._contest, self._scratch = pool, plan, contest, scratch
+        self._patched = self._start_on_device(contest.patched)
+        self._legacy = self._start_on_device(contest.legacy)
+        self._pin = self._legacy if contest.pin == contest.legacy else self._start_on_device(contest.pin)
+        self._cpu = {variant.name: self._start(contest.pin, "CPU", [variant], {}) for variant in plan.variants}
+
+    def add_checks(self) -> None:
+        arm = self._contest.patched.name
+        self._pool.check(f"flipped sign {self._plan.sensitivity}", arm, self._flipped_sign)
+        for variant in self._plan.variants:
+            self._pool.check(f"logits {variant.name}", arm, partial(self._compare, variant))
+
+    def _start_on_device(self, arm: Arm) -> dict[str, Batch]:
+        return {
+            mode: self._start(arm, device(arm.build), self._plan.variants, env) for mode, env in GRAPH_MODES.items()
+        }
+
+    def _start(self, arm: Arm, device_name: str, variants: Sequence[Variant], env: dict[str, str]) -> Batch:
+        folder = Path(tempfile.mkdtemp(dir=self._scratch))
+        runs = {
+            (variant.name, name): replace(_run(variant, schedule), out=folder / f"{variant.name}.{name}")
+            for variant in variants
+            for name, schedule in self._plan.schedules.items()
+        }
+        return self._pool.start(
+            lambda: dict(zip(runs, decode.decode(arm, device_name, list(runs.values()), env), strict=True))
+        )
+
+    def _judge(self, actual: Decoded, variant: str, schedule: str, mode: str) -> Outcome:
+        """Whether logits are as close to the legacy arm's as the pin's two backends are to each other."""
+        batches = (self._legacy[mode], self._pin[mode], self._cpu[variant])
+        legacy, pin, cpu = (batch.result()[variant, schedule] for batch in batches)
+        label = f"{schedule}/{mode}"
+        sides = {"patched": actual, "legacy": legacy, "pin's": pin, "CPU's": cpu}
+        if broken := [side for side, decoded in sides.items() if decoded.non_finite]:
+            return Outcome(actual.tokens, [f"{label}: the {side} logits are not finite" for side in broken])
+        apart, bound = decode.distance(actual, legacy), decode.distance(pin, cpu)
+        summary = f"{label}: patched to legacy {apart:.3g}, CUDA to CPU {bound:.3g}"
+        figures = {f"{label}/patched_to_legacy": apart, f"{label}/cuda_to_cpu": bound}
+        return Outcome(actual.tokens, [] if apart <= self._plan.allowance * bound else [summary], summary, figures)
+
+    def _compare(self, variant: Variant) -> Outcome:
+        parts = [
+            self._judge(self._patched[mode].result()[variant.name, schedule], variant.name, schedule, mode)
+            for schedule, mode in itertools.product(self._plan.schedules, GRAPH_MODES)
+        ]
+        problems = [problem for part in parts for problem in part.problems]
+        figures = {name: figure for part in parts for name, figure in part.figures.items()}
+        return Outcome(sum(part.cases for part in parts), problems, parts[0].summary, figures)
+
+    def _flipped_sign(self) -> Outcome:
+        arm, spec = self._contest.patched, self._plan.sensitivity
+        schedule, mode = next(iter(self._plan.schedules)), next(iter(GRAPH_MODES))
+        run = Run(self._scratch / "flipped.gguf", self._plan.schedules[schedule], out=self._scratch / "flipped.logits")
+        flip_sign(synth.ensure(spec), run.model)
+        outcome = self._judge(decode.decode(arm, device(arm.build), [run])[0], spec, schedule, mode)
+        if not outcome.figures:
+            return outcome
+        problems = [] if outcome.problems else [f"a wrong sign passes the comparison ({outcome.summary})"]
+        return replace(outcome, problems=problems)
+
+
+def flip_sign(model: Path, copy: Path) -> None:
+    """Copy a folded model, with one sign of its widest input negated. The fewest mat-vecs read that one."""
+    shutil.copyfile(model, copy)
+    reader = gguf_py.load().GGUFReader(copy, "r+")
+    signs = reader.fields["prism.hadamard.sign_values"]
+    signs.parts[signs.data[-1]] *= -1
+    reader.data.flush()
+
+
+def _run(variant: Variant, schedule: Schedule) -> Run:
+    return Run(synth.ensure(variant.model), schedule, synth.ensure_lora(variant.model) if variant.lora else None)
+
+
+def _finite(results: Sequence[Decoded]) -> Outcome:
+    count = sum(result.non_finite for result in results)
+    return Outcome(sum(result.tokens for result in results), [f"{count} logits are not finite"] if count else [])

@@ -1,0 +1,129 @@
+"""Builds a ggml graph and its float64 reference side by side, with the error that each value may have."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from harness.measure.ggml import HINT_HADAMARD, Graph, Tensor
+from harness.models import hadamard
+
+Array = NDArray[Any]
+
+# On CUDA the first run is direct, the second is captured and the rest are replays. Each has its own inputs.
+RUNS = 4
+Q8_BLOCK = 32
+Q8_MAX = 127
+
+_SIGMAS = 6.5  # one normal value in ten billion lies further out
+_F32_ERROR = 2e-5
+_HALF_EPSILON = 2.0**-11
+_SILU_SLOPE = 1.1
+
+
+@dataclass(frozen=True)
+class Matrix:
+    """Quantized weights: their type, their bytes and their values."""
+
+    type: str
+    data: NDArray[np.uint8]
+    values: Array
+
+
+@dataclass(frozen=True)
+class Node:
+    """A tensor, its exact values as [run, row, column], and the standard deviation that rounding to q8 adds."""
+
+    tensor: Tensor
+    values: Array
+    sigma: Array | float = 0.0
+
+    @property
+    def width(self) -> int:
+        return int(self.values.shape[-1])
+
+
+class Mirror:
+    """The ops of a graph. Only `add` and `swiglu` take the inexact result of a `mul_mat`."""
+
+    def __init__(self, graph: Graph) -> None:
+        self._graph = graph
+        self._inputs: list[tuple[Tensor, Array]] = []
+        self._weights: list[tuple[Tensor, Array]] = []
+
+    def input(self, values: Array, type_name: str = "f32", *, repeat: int = 1) -> Node:
+        """A leaf with new values in each run. Its rows come `repeat` times over, and the reference holds them once."""
+        stored = values.astype(np.float16 if type_name == "f16" else np.float32)
+        tensor = self._graph.tensor(type_name, [values.shape[2], values.shape[1] * repeat])
+        self._inputs.append((tensor, np.tile(stored, (1, repeat, 1))))
+        return Node(tensor, stored.astype(np.float64))
+
+    def mul(self, x: Node, weight: Array) -> Node:
+        tensor = self._weight("f32", [x.width], weight)
+        return Node(self._graph.call("mul", x.tensor, tensor), x.values * weight.astype(np.float32))
+
+    def scale(self, x: Node, factor: float) -> Node:
+        return Node(self._graph.call("scale", x.tensor, factor), x.values * factor)
+
+    def rms_norm(self, x: Node, eps: float = 1e-6) -> Node:
+        values = x.values / np.sqrt(np.mean(x.values**2, axis=-1, keepdims=True) + eps)
+        return Node(self._graph.call("rms_norm", x.tensor, eps), values)
+
+    def reshape(self, x: Node, width: int) -> Node:
+        values = x.values.reshape(RUNS, -1, width)
+        return Node(self._graph.call("reshape_2d", x.tensor, width, values.shape[1]), values)
+
+    def columns(self, x: Node, start: int, width: int) -> Node:
+        """A view of part of each row."""
+        size = np.dtype(np.float32).itemsize
+        view = self._graph.call("view_2d", x.tensor, width, x.values.shape[1], x.width * size, start * size)
+        return Node(view, x.values[..., start : start + width])
+
+    def fwht(self, x: Node) -> Node:
+        """The dense matrix is never written, so a fall back to a plain product gives a wrong result."""
+        dense = self._graph.tensor("f32", [x.width, x.width], weight=True)
+        tensor = self._graph.call("mul_mat", dense, x.tensor, hint=HINT_HADAMARD)
+        return Node(tensor, hadamard.transform(x.values, x.width))
+
+    def mul_mat(self, matrix: Matrix, x: Node) -> Node:
+        """Each activation is rounded to a step of its block's largest over 127, and that step to F16."""
+        blocks = x.values.reshape(-1, Q8_BLOCK)
+        step = np.abs(blocks).max(axis=1, keepdims=True) / Q8_MAX
+        on_grid = not np.fmod(blocks, step).any()
+        variance = (_HALF_EPSILON * blocks) ** 2 + (0 if on_grid else step**2 / 12)
+        sigma = np.sqrt(variance.reshape(x.values.shape) @ np.square(matrix.values).T)
+        weights = self._weight(matrix.type, matrix.values.shape[::-1], matrix.data)
+        return Node(self._graph.call("mul_mat", weights, x.tensor), x.values @ matrix.values.T, sigma)
+
+    def add(self, a: Node, b: Node) -> Node:
+        return Node(self._graph.call("add", a.tensor, b.tensor), a.values + b.values, a.sigma + b.sigma)
+
+    def swiglu(self, gate: Node, up: Node) -> Node:
+        silu = gate.values * (1 + np.tanh(gate.values / 2)) / 2
+        sigma = _SILU_SLOPE * gate.sigma * (np.abs(up.values) + _SIGMAS * up.sigma) + np.abs(silu) * up.sigma
+        return Node(self._graph.call("swiglu_split", gate.tensor, up.tensor), silu * up.values, sigma)
+
+    def worst_error(self, outputs: Sequence[Node]) -> float:
+        """Run the graph in aliased buffers, as a model's is. Return the largest error, where 1 is the tolerance."""
+        self._graph.allocate([output.tensor for output in outputs], reuse_memory=True)
+        for tensor, data in self._weights:
+            self._graph.write(tensor, data)
+        errors = []
+        for run in range(RUNS):
+            for tensor, values in self._inputs:
+                self._graph.write(tensor, values[run])
+            self._graph.run()
+            for output in outputs:
+                exact = output.values[run]
+                sigma = np.broadcast_to(output.sigma, output.values.shape)[run]
+                tolerance = _SIGMAS * sigma + _F32_ERROR * (np.abs(exact) + np.sqrt(np.mean(exact**2)))
+                actual = self._graph.read(output.tensor).reshape(-1, *exact.shape)
+                errors.append(np.max(np.abs(actual - exact) / tolerance))
+        return float(np.max(errors))
+
+    def _weight(self, type_name: str, shape: Sequence[int], data: Array) -> Tensor:
+        tensor = self._graph.tensor(type_name, shape, weight=True)
+        self._weights.append((tensor, data))
+        return tensor

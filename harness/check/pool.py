@@ -1,0 +1,82 @@
+"""Runs checks side by side, and gathers their results."""
+
+import os
+import time
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass, field
+from typing import Self, TypeVar
+
+from harness.console import note
+from harness.errors import CheckFailed
+
+T = TypeVar("T")
+
+TIMEOUT_SECONDS = 900
+# Many children run at once, so each keeps to few threads, and they sleep while they wait.
+FEW_THREADS = {"OMP_THREAD_LIMIT": "2", "OMP_WAIT_POLICY": "passive", "OPENBLAS_NUM_THREADS": "1"}
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """What a check found. It passes if it ran a case and has no problem."""
+
+    cases: int
+    problems: list[str]
+    summary: str = ""
+    figures: dict[str, float] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class CheckResult:
+    """One check in one arm. `seconds` includes any wait for the runs that it reads."""
+
+    name: str
+    arm: str
+    passed: bool
+    cases: int
+    detail: str
+    figures: dict[str, float] = field(default_factory=dict)
+    seconds: float = 0.0
+
+
+class Pool:
+    """Work starts in the order in which it is added, so it may wait for any that was added before it."""
+
+    _QUOTED_PROBLEMS = 6
+
+    def __init__(self) -> None:
+        self._executor = ThreadPoolExecutor(len(os.sched_getaffinity(0)))
+        self._checks: list[Future[CheckResult]] = []
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._executor.shutdown(cancel_futures=True)
+
+    def start(self, work: Callable[[], T]) -> Future[T]:
+        """Add work that later checks read."""
+        return self._executor.submit(work)
+
+    def check(self, name: str, arm: str, work: Callable[[], Outcome]) -> None:
+        """Add a check. A crash or a hang fails it, and the others go on."""
+        self._checks.append(self._executor.submit(self._judge, name, arm, work))
+
+    def results(self) -> list[CheckResult]:
+        """Wait for every check."""
+        return [check.result() for check in self._checks]
+
+    def _judge(self, name: str, arm: str, work: Callable[[], Outcome]) -> CheckResult:
+        start = time.monotonic()
+        try:
+            outcome = work()
+        except CheckFailed as error:
+            outcome = Outcome(0, [str(error)])
+        seconds = round(time.monotonic() - start, 1)
+        problems = outcome.problems or ([] if outcome.cases else ["no case ran"])
+        lines = problems[: self._QUOTED_PROBLEMS] or [outcome.summary]
+        if len(problems) > len(lines):
+            lines.append(f"and {len(problems) - len(lines)} more")
+        note(f"{'FAILED' if problems else 'passed'}: {name}, {arm} ({seconds} s)")
+        return CheckResult(name, arm, not problems, outcome.cases, "\n".join(lines), outcome.figures, seconds)
