@@ -39,18 +39,20 @@ def patched(build: Build) -> Arm:
 
 def legacy(build: Build, series: Series, only: str | None = None) -> Arm:
     """The pin's paths in the patched binary: for every patch, or for `only` and its dependents."""
-    if only is None:
-        return Arm(LEGACY, build, dict.fromkeys(_toggles(series).values(), "1"))
-    toggle = series.get(only).toggle
-    if toggle is None:
-        raise UserError(f"Patch '{only}' has no toggle to flip. Choose one of: {', '.join(_toggles(series))}.")
-    return Arm(LEGACY, build, {toggle: "1"})
+    return Arm(LEGACY, build, dict.fromkeys([toggle_of(series, only)] if only else _toggles(series).values(), "1"))
+
+
+def toggle_of(series: Series, patch: str) -> str:
+    """The variable that turns off a patch that a user named."""
+    if toggle := series.get(patch).toggle:
+        return toggle
+    raise UserError(f"the patch {patch!r} has no toggle to flip. Choose one of: {', '.join(_toggles(series))}.")
 
 
 def steps(build: Build, series: Series) -> list[Arm]:
     """The arms between legacy and patched: each turns on one more patch, in series order."""
     names, toggles = list(_toggles(series)), list(_toggles(series).values())
-    return [Arm(f"+{name}", build, dict.fromkeys(toggles[i + 1 :], "1")) for i, name in enumerate(names[:-1])]
+    return [Arm(f"up to {name}", build, dict.fromkeys(toggles[i + 1 :], "1")) for i, name in enumerate(names[:-1])]
 
 
 def device(build: Build) -> str:

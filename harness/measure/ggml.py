@@ -184,6 +184,9 @@ class Graph:
         for offset in range(0, tensor.nbytes, data.nbytes):
             self._invoke("backend_tensor_set", tensor, data, offset, min(data.nbytes, tensor.nbytes - offset))
 
+    def memset(self, tensor: Tensor, byte: int) -> None:
+        self._invoke("backend_tensor_memset", tensor, byte, 0, tensor.nbytes)
+
     def copy(self, source: Tensor, target: Tensor) -> None:
         self._invoke("backend_tensor_copy", source, target)
 

@@ -1,0 +1,202 @@
+"""The A/B: check the arms, prove which kernels each runs, then time them in alternating order."""
+
+import hashlib
+import statistics
+import time
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, nullcontext
+from dataclasses import asdict
+from datetime import UTC, datetime
+from pathlib import Path
+
+from harness.build.gpu import Gpu
+from harness.check import runner
+from harness.console import note
+from harness.errors import CheckFailed
+from harness.measure import arms, limits, monitor, proof
+from harness.measure.arms import Arm
+from harness.measure.model_source import ModelFile, ModelSource
+from harness.measure.plan import Job, Lineup
+from harness.measure.programs import Programs
+from harness.measure.result import FORMAT, STOCK, ArmRecord, Check, Conditions, Model, Result, Row, Run, Sample
+from harness.measure.suites import ModelRow, OpRow
+from harness.source.series import Series
+
+_MAX_TRACES_AT_ONCE = 10
+# The GPU memory that a traced process may need besides its model.
+_TRACE_BYTES = 6 << 30
+
+
+def new_result(lineup: Lineup, series: Series, gpu: Gpu | None, only: str | None) -> Result:
+    """A result with this run's conditions, and no rows yet."""
+    name, driver = (gpu.name, gpu.driver) if gpu else (None, None)
+    off = lineup.legacy.patches_off(series)
+    return Result(
+        FORMAT,
+        Conditions(name, driver, lineup.patched.build.info, only, arms.inherited_variables()),
+        flipped={patch.name: list(patch.kernels) for patch in series.patches if patch.name in off and patch.toggle},
+        steps=[arm.name for arm in lineup.steps],
+        arms={arm.name: ArmRecord(arm.toggles, arm.build.info) for arm in lineup.all},
+        runs=[Run(datetime.now(UTC).isoformat(), monitor.snapshot())],
+    )
+
+
+class Experiment:
+    """Adds to `result` whatever the jobs ask for and it lacks, and saves it to `path` after every step."""
+
+    def __init__(self, result: Result, path: Path, lineup: Lineup, series: Series, timeout: float) -> None:
+        self._result = result
+        self._path = path
+        self._lineup = lineup
+        self._series = series
+        self._timeout = timeout
+        self._run = result.runs[-1]
+        self._models: dict[ModelSource, ModelFile] = {}
+        self._records: dict[str, Row] = {}
+
+    def run(self, jobs: list[Job], *, check: bool) -> None:
+        self._result.save(self._path)
+        with self._phase("checks and models"):
+            self._prepare(jobs, check)
+        if not all(outcome.passed for outcome in self._result.checks):
+            return
+        for job in jobs:
+            self._records |= {row.name: self._record(job, row) for row in job.rows}
+        if self._lineup.patched.build.cuda:
+            with self._phase("traces"):
+                self._prove(jobs)
+        with self._phase("limits"):
+            self._measure_limits(jobs)
+        for job in jobs:
+            with self._phase(f"{job.suite}: {job.name}"):
+                self._sample(job)
+
+    @contextmanager
+    def _phase(self, name: str) -> Iterator[None]:
+        note(f"{name} ...")
+        start = time.monotonic()
+        yield
+        elapsed = time.monotonic() - start
+        self._run.phase_seconds[name] = round(self._run.phase_seconds.get(name, 0) + elapsed, 1)
+        self._result.save(self._path)
+        note(f"{name}: {elapsed:.1f} s")
+
+    def _prepare(self, jobs: list[Job], check: bool) -> None:
+        sources = list(dict.fromkeys(row.model for job in jobs for row in job.tests))
+        with _threads(max(1, len(sources))) as pool:
+            files = pool.map(ModelSource.fetch, sources)
+            if check and not self._result.checks:
+                only = self._result.conditions.only
+                outcomes = runner.run(self._lineup.patched.build, self._series, only=only, level="quick")
+                self._result.checks = [Check(o.name, o.arm, o.passed, o.cases, o.detail) for o in outcomes]
+            self._models = dict(zip(sources, files, strict=True))
+
+    def _record(self, job: Job, row: OpRow | ModelRow) -> Row:
+        if isinstance(row, OpRow):
+            record = Row(row.name, job.suite, _digest(asdict(row.case)), job.samples)
+        else:
+            file = self._models[row.model]
+            definition = _digest([file.path.name, file.path.stat().st_size, row.test.name])
+            model = Model(row.model.name, row.test.name, file.random_weights)
+            # A prompt is not bound by memory, and several sequences share each read of the weights.
+            nbytes = None if row.test.prompt or row.test.sequences else file.bytes_a_token
+            record = Row(row.name, job.suite, definition, job.samples, model, nbytes)
+        record.samples = {arm.name: [] for arm in self._lineup.of(row)}
+        record = self._result.include(record)
+        record.error = None
+        return record
+
+    def _prove(self, jobs: list[Job]) -> None:
+        """Trace every row in every arm but the stock one, which holds none of our kernels."""
+        tasks = []
+        for arm in (arm for arm in self._lineup.all if arm.name != STOCK):
+            for job in jobs:
+                names = [row.name for row in job.rows if self._lacks_proof(row, arm)]
+                groups = [{name} for name in names] if job.tests else [set(names)]
+                tasks += [(job.keeping(group), arm) for group in groups if group]
+        with _threads(self._traces_at_once()) as pool:
+            list(pool.map(lambda task: self._trace(*task), tasks))
+
+    def _lacks_proof(self, row: OpRow | ModelRow, arm: Arm) -> bool:
+        return arm in self._lineup.of(row) and self._records[row.name].unproven.get(arm.name) != []
+
+    def _traces_at_once(self) -> int:
+        largest = max((file.path.stat().st_size for file in self._models.values()), default=0)
+        fitting = 0 if self._run.gpu.exclusive else (self._run.gpu.free_memory or 0) // (largest + _TRACE_BYTES)
+        return max(1, min(fitting, _MAX_TRACES_AT_ONCE))
+
+    def _trace(self, job: Job, arm: Arm) -> None:
+        programs = Programs(arm, self._timeout)
+        try:
+            if job.ops:
+                traces = programs.trace_ops([row.case for row in job.ops])
+            else:
+                traces = [programs.trace_model(self._models[row.model].path, row.test) for row in job.tests]
+        except CheckFailed as error:
+            note(f"the trace of {job.name} failed in the {arm.name} arm: {error}")
+            for row in job.rows:
+                self._records[row.name].unproven[arm.name] = [f"the trace failed in the {arm.name} arm: {error}"]
+            return
+        for row, launches in zip(job.rows, traces, strict=True):
+            record = self._records[row.name]
+            record.kernels[arm.name] = launched = proof.count_kernels(launches)
+            record.unproven[arm.name] = proof.violations(row.expectation, arm, self._series, launched)
+            for violation in record.unproven[arm.name]:
+                note(f"{row.name}: {violation}")
+
+    def _measure_limits(self, jobs: list[Job]) -> None:
+        programs = Programs(self._lineup.legacy, self._timeout)
+        self._run.copy_bandwidth, self._run.launch_ns = limits.measure(programs)
+        cases = [row.case for job in jobs for row in job.ops if self._records[row.name].torch_ns is None]
+        for name, ns in limits.pytorch(programs, cases).items():
+            self._records[name].torch_ns = ns
+
+    def _sample(self, job: Job) -> None:
+        """Every other round runs the arms backwards, so that a drift favours none. A failure ends the job."""
+        for turn in range(job.samples):
+            for arm in self._lineup.all[:: -1 if turn % 2 else 1]:
+                rows = (row for row in job.rows if arm in self._lineup.of(row))
+                due = job.keeping({r.name for r in rows if len(self._records[r.name].samples[arm.name]) <= turn})
+                if not due.rows:
+                    continue
+                try:
+                    self._take(due, arm)
+                except CheckFailed as error:
+                    for row in job.rows:
+                        self._records[row.name].error = f"the {arm.name} arm failed: {error}"
+                    return
+                self._result.save(self._path)
+                note(f"  sample {turn + 1}/{job.samples}, {arm.name}{self._progress(due, arm)}")
+
+    def _take(self, job: Job, arm: Arm) -> None:
+        programs = Programs(arm, self._timeout)
+        with monitor.watch() if arm.build.cuda and job.tests else nullcontext(monitor.Peaks()) as peaks:
+            if job.tests:
+                times = programs.time_model(self._models[job.tests[0].model].path, [row.test for row in job.tests])
+            else:
+                timings = programs.time_ops([row.case for row in job.ops])
+                times = [timing.ns for timing in timings]
+                for timing in timings:
+                    self._records[timing.name].bytes = timing.bytes
+        for row, ns in zip(job.rows, times, strict=True):
+            sample = Sample(len(self._result.runs) - 1, [round(t, 1) for t in ns], peaks.memory, peaks.sm_clock)
+            self._records[row.name].samples[arm.name].append(sample)
+
+    def _progress(self, job: Job, arm: Arm) -> str:
+        latest = ((row.test.name, self._records[row.name].samples[arm.name][-1]) for row in job.tests)
+        return "".join(f", {test} {1e9 / statistics.median(sample.ns):.1f} t/s" for test, sample in latest)
+
+
+@contextmanager
+def _threads(count: int) -> Iterator[ThreadPoolExecutor]:
+    """A pool that starts nothing more once its block is left, as by Ctrl-C."""
+    pool = ThreadPoolExecutor(count)
+    try:
+        yield pool
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def _digest(value: object) -> str:
+    return hashlib.sha256(repr(value).encode()).hexdigest()[:12]

@@ -1,0 +1,75 @@
+"""Small ggml graphs described as data, in bench/graphs/."""
+
+from dataclasses import dataclass, field, replace
+from typing import Literal
+
+Value = int | float | str
+
+
+@dataclass(frozen=True)
+class Input:
+    """Each timed copy has its own activations and weights. All copies read one `shared` weight."""
+
+    name: str
+    shape: list[int | str]
+    type: str = "f32"
+    role: Literal["activation", "weight", "shared"] = "activation"
+    fill: Literal["normal", "signs", "constant"] = "normal"
+
+    @property
+    def sizes(self) -> list[int]:
+        return [int(size) for size in self.shape]
+
+
+@dataclass(frozen=True)
+class Node:
+    """The result of `ggml_<call>(ctx, *args)`. A string among `args` names a tensor or a parameter."""
+
+    name: str
+    call: str
+    args: list[Value]
+    hint: int = 0
+
+
+@dataclass(frozen=True)
+class GraphSpec:
+    inputs: list[Input]
+    nodes: list[Node]
+    defaults: dict[str, Value] = field(default_factory=dict)
+
+    @property
+    def outputs(self) -> list[str]:
+        """The nodes that no other node reads."""
+        read = {arg for node in self.nodes for arg in node.args}
+        return [node.name for node in self.nodes if node.name not in read]
+
+    def bind(self, parameters: dict[str, Value]) -> "GraphSpec":
+        """The graph with its parameters replaced by values. Raises ValueError for a name that is left over."""
+        values = self.defaults | parameters
+
+        def resolve(value: Value) -> Value:
+            return values.get(value, value) if isinstance(value, str) else value
+
+        def size(value: Value) -> int | str:
+            if not isinstance(resolved := resolve(value), int) or resolved < 1:
+                raise ValueError(f"the size {value!r} needs a positive whole number")
+            return resolved
+
+        inputs = [replace(i, shape=list(map(size, i.shape)), type=str(resolve(i.type))) for i in self.inputs]
+        nodes = [replace(node, args=list(map(resolve, node.args))) for node in self.nodes]
+        known = {tensor.name for tensor in inputs}
+        for node in nodes:
+            if unknown := [arg for arg in node.args if isinstance(arg, str) and arg not in known]:
+                raise ValueError(f"node {node.name!r} reads {unknown[0]!r}, which is no parameter or earlier tensor")
+            known.add(node.name)
+        return GraphSpec(inputs, nodes)
+
+
+@dataclass(frozen=True)
+class OpCase:
+    """A bound graph to time. `torch` is the name of an equivalent PyTorch function, then the inputs that it takes."""
+
+    name: str
+    graph: GraphSpec
+    max_copies: int
+    torch: list[str] = field(default_factory=list)

@@ -1,0 +1,88 @@
+"""The process that times op rows on one arm."""
+
+import sys
+from functools import cache
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from harness.measure import timing
+from harness.measure.ggml import Backend, GgmlError, Graph, Tensor
+from harness.measure.graphs import GraphSpec, OpCase
+
+_PATTERN_SHAPE = (16, 4096)
+_PATTERN_REPEATS = 32
+# Repeated, this byte is a small positive number in every floating-point type.
+_CONSTANT_BYTE = 0x3C
+
+
+@cache
+def _pattern(backend: Backend, type: str, fill: str) -> NDArray[np.uint8]:
+    values = np.random.default_rng(0).standard_normal(_PATTERN_SHAPE, np.float32)
+    return np.tile(backend.encode(type, np.sign(values) if fill == "signs" else values), _PATTERN_REPEATS)
+
+
+def add_copy(graph: Graph, spec: GraphSpec, first: dict[str, Tensor] | None = None) -> dict[str, Tensor]:
+    """Add the graph once more, on its own tensors but for those that it shares with the `first` copy."""
+    tensors = {}
+    for leaf in spec.inputs:
+        if first and leaf.role == "shared":
+            tensors[leaf.name] = first[leaf.name]
+        else:
+            tensors[leaf.name] = graph.tensor(leaf.type, leaf.sizes, weight=leaf.role != "activation")
+    for node in spec.nodes:
+        args = [tensors[arg] if isinstance(arg, str) else arg for arg in node.args]
+        tensors[node.name] = graph.call(node.call, *args, hint=node.hint)
+    return tensors
+
+
+def _fill(backend: Backend, graph: Graph, spec: GraphSpec, copies: list[dict[str, Tensor]]) -> None:
+    for leaf in spec.inputs:
+        first, *others = (copy[leaf.name] for copy in copies)
+        if leaf.fill == "constant":
+            graph.memset(first, _CONSTANT_BYTE)
+        else:
+            graph.tile(first, _pattern(backend, leaf.type, leaf.fill))
+        if leaf.role != "shared":
+            for other in others:
+                graph.copy(first, other)
+
+
+def _run(backend: Backend, case: OpCase, timed: bool) -> timing.Timing:
+    spec = case.graph
+    with backend.graph(case.max_copies * (len(spec.inputs) + len(spec.nodes))) as graph:
+        first = add_copy(graph, spec)
+        moved = [leaf.name for leaf in spec.inputs if leaf.role != "shared"] + spec.outputs
+        nbytes = sum(first[name].nbytes for name in moved)
+        count = timing.count_copies(case, nbytes) if timed else 1
+        copies = [first] + [add_copy(graph, spec, first) for _ in range(count - 1)]
+        graph.allocate([copy[name] for copy in copies for name in spec.outputs])
+        _fill(backend, graph, spec, copies)
+        graph.run()
+        return timing.Timing(case.name, timing.time_replays(graph.run, count) if timed else [], nbytes)
+
+
+def _launch_marker(backend: Backend) -> None:
+    """Launch a kernel that no row uses, so that a trace can be cut into rows."""
+    with backend.graph() as graph:
+        graph.allocate([graph.call("arange", 0.0, 1.0, 1.0)])
+        graph.run()
+
+
+def main() -> None:
+    request = timing.read_request()
+    doing = "start"
+    try:
+        backend = Backend(Path(request.libraries), request.device)
+        for case in request.cases:
+            doing = f"run {case.name!r}"
+            if not request.timed:
+                _launch_marker(backend)
+            timing.reply(_run(backend, case, request.timed))
+    except (GgmlError, OSError) as error:
+        sys.exit(f"cannot {doing}: {error}")
+
+
+if __name__ == "__main__":
+    main()

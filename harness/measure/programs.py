@@ -1,0 +1,123 @@
+"""The command lines and the output of the programs that are timed and traced."""
+
+import json
+import os
+import sys
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any, TypeVar
+
+from harness import paths, process
+from harness.build.native import DECODE_LOGITS
+from harness.errors import CheckFailed
+from harness.measure import trace
+from harness.measure.arms import Arm, device
+from harness.measure.graphs import OpCase
+from harness.measure.suites import Test
+from harness.measure.timing import Request, Timing
+from harness.measure.trace import Launch
+
+T = TypeVar("T")
+
+# The first repetition captures the CUDA graph, and is dropped.
+_REPETITIONS = 3
+# Enough steps to run a graph directly, capture it and replay it.
+WARM_UP_STEPS = 4
+_MARKER = "arange_f32"
+
+
+@dataclass(frozen=True)
+class Programs:
+    """Runs the benchmark programs of one arm. A crash, a hang or output that makes no sense raises CheckFailed."""
+
+    arm: Arm
+    timeout: float
+
+    def time_ops(self, cases: Sequence[OpCase], worker: str = "op_worker") -> list[Timing]:
+        request = self._request(cases, timed=True)
+        return self._run(_python(worker), lambda line: Timing(**line), len(cases), python_path(), request)
+
+    def trace_ops(self, cases: Sequence[OpCase]) -> list[list[Launch]]:
+        request = self._request(cases, timed=False)
+        launches = trace.kernels(_python("op_worker"), self.arm, env=python_path(), input=request, timeout=self.timeout)
+        cuts = [index for index, launch in enumerate(launches) if launch.name == _MARKER]
+        if len(cuts) != len(cases):
+            raise CheckFailed(f"the trace holds {len(cuts)} rows, not {len(cases)}")
+        return [launches[start + 1 : end] for start, end in zip(cuts, [*cuts[1:], len(launches)], strict=True)]
+
+    def time_model(self, model: Path, tests: Sequence[Test]) -> list[list[float]]:
+        """Nanoseconds a token, in each repetition of each test. A test of several sequences comes alone."""
+        if sequences := tests[0].sequences:
+            command = self._decode_logits(model, sequences, WARM_UP_STEPS + tests[0].length)
+            return self._run(command, lambda line: [ns / sequences for ns in line["step_ns"][WARM_UP_STEPS:]], 1)
+        prompts = [test.length for test in tests if test.prompt]
+        generations = [test.length for test in tests if not test.prompt]
+        command = self._llama_bench(model, prompts, generations, _REPETITIONS)
+        found = dict(self._run(command, self._read_bench_line, len(tests)))
+        return [found[test.name] for test in tests]
+
+    def trace_model(
+        self, model: Path, test: Test, steps: int = WARM_UP_STEPS, env: dict[str, str] | None = None
+    ) -> list[Launch]:
+        """The launches of a whole prompt, or of `steps` decode steps, or of the last step of several sequences."""
+        if test.sequences:
+            launches = trace.kernels(self._decode_logits(model, test.sequences, steps), self.arm, timeout=self.timeout)
+            # The prompts that come first may launch kernels that the steps do not.
+            return trace.last_steps(launches, 1)[0]
+        prompts, generations = ([test.length], []) if test.prompt else ([], [steps])
+        command = [*self._llama_bench(model, prompts, generations, 1), "--no-warmup"]
+        return trace.kernels(command, self.arm, env=env, timeout=self.timeout)
+
+    def _request(self, cases: Sequence[OpCase], *, timed: bool) -> str:
+        return json.dumps(asdict(Request(str(self.arm.build.bin), device(self.arm.build), list(cases), timed)))
+
+    def _llama_bench(self, model: Path, prompts: list[int], generations: list[int], repeats: int) -> list[str | Path]:
+        return [
+            self.arm.build.bin / "llama-bench",
+            *("-m", model, "-dev", "CUDA0" if self.arm.build.cuda else "none", "-fa", "on", "-o", "jsonl"),
+            *("-p", ",".join(map(str, prompts or [0])), "-n", ",".join(map(str, generations or [0]))),
+            *("-r", str(repeats)),
+        ]
+
+    def _read_bench_line(self, line: dict[str, Any]) -> tuple[str, list[float]]:
+        if self.arm.build.cuda and "CUDA" not in line["backends"].split(","):
+            raise CheckFailed(f"llama-bench ran on {line['backends']}, not on CUDA. Run `harness doctor`.")
+        tokens = line["n_prompt"] + line["n_gen"]
+        return f"{'pp' if line['n_prompt'] else 'tg'}{tokens}", [ns / tokens for ns in line["samples_ns"][1:]]
+
+    def _decode_logits(self, model: Path, sequences: int, steps: int) -> list[str | Path]:
+        return [
+            self.arm.build.bin / DECODE_LOGITS,
+            *("--model", model, "--device", device(self.arm.build)),
+            *("--seqs", str(sequences), "--steps", str(steps), "--time"),
+        ]
+
+    def _run(
+        self,
+        command: process.Command,
+        read: Callable[[dict[str, Any]], T],
+        count: int,
+        env: dict[str, str] | None = None,
+        input: str | None = None,
+    ) -> list[T]:
+        completed = process.run(command, env=self.arm.env(**env or {}), input=input, timeout=self.timeout)
+        if completed.returncode != 0:
+            raise CheckFailed(process.describe_failure(completed))
+        program = Path(command[0]).name
+        try:
+            results = [read(json.loads(line)) for line in completed.stdout.split("\n") if line.startswith("{")]
+        except (ValueError, KeyError) as error:
+            raise CheckFailed(f"cannot read the output of {program}: {error!r}") from None
+        if len(results) != count:
+            raise CheckFailed(f"{program} gave {len(results)} results, not {count}")
+        return results
+
+
+def _python(worker: str) -> list[str]:
+    return [sys.executable, "-P", "-m", f"harness.measure.{worker}"]
+
+
+def python_path() -> dict[str, str]:
+    """Lets a worker import what this process can, in a bundle too."""
+    return {"PYTHONPATH": os.pathsep.join([str(paths.PACKAGE.parent), *filter(None, sys.path)])}

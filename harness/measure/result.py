@@ -1,0 +1,191 @@
+"""The result file: every sample, and the conditions under which it was taken."""
+
+import json
+import math
+from dataclasses import asdict, dataclass, field, fields, replace
+from pathlib import Path
+
+from harness import paths
+from harness.errors import UserError
+from harness.measure.monitor import Snapshot
+from harness.measure.records import structure
+
+FORMAT = 1
+
+# The separately built pin, and the arm that it must match when `--only` leaves patches on in the legacy arm.
+STOCK = "stock"
+ALL_LEGACY = "all legacy"
+
+
+@dataclass
+class Conditions:
+    """What must be equal for samples to be pooled. `gpu` is None when the CPU was measured."""
+
+    gpu: str | None
+    driver: str | None
+    build: dict[str, str]
+    only: str | None
+    variables: dict[str, str]
+
+
+@dataclass
+class ArmRecord:
+    toggles: dict[str, str]
+    build: dict[str, str]
+
+
+@dataclass
+class Run:
+    """One invocation. The limits are a device copy, in bytes read and written a second, and an empty launch."""
+
+    started: str
+    gpu: Snapshot
+    copy_bandwidth: float | None = None
+    launch_ns: float | None = None
+    phase_seconds: dict[str, float] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        _require_positive([limit for limit in (self.copy_bandwidth, self.launch_ns) if limit is not None])
+
+
+@dataclass
+class Check:
+    name: str
+    arm: str
+    passed: bool
+    cases: int
+    detail: str
+
+
+@dataclass
+class Sample:
+    """One process: nanoseconds a token or an op in each repetition. `run` indexes the file's runs."""
+
+    run: int
+    ns: list[float]
+    peak_memory: int | None = None
+    sm_clock: int | None = None
+
+    def __post_init__(self) -> None:
+        if not self.ns:
+            raise ValueError("a sample holds no time")
+        _require_positive(self.ns)
+
+
+@dataclass
+class Model:
+    name: str
+    test: str
+    random_weights: bool
+
+
+@dataclass
+class Row:
+    """`definition` is a hash of what was run. `samples` and `kernels` are keyed by arm."""
+
+    name: str
+    suite: str
+    definition: str
+    wanted: int
+    model: Model | None = None
+    bytes: int | None = None
+    torch_ns: float | None = None
+    samples: dict[str, list[Sample]] = field(default_factory=dict)
+    kernels: dict[str, dict[str, int]] = field(default_factory=dict)
+    unproven: dict[str, list[str]] = field(default_factory=dict)
+    error: str | None = None
+
+
+@dataclass
+class Result:
+    """`flipped` holds the kernels of each patch that is off in the legacy arm. `steps` lists arms in series order."""
+
+    format: int
+    conditions: Conditions
+    flipped: dict[str, list[str]]
+    steps: list[str] = field(default_factory=list)
+    arms: dict[str, ArmRecord] = field(default_factory=dict)
+    runs: list[Run] = field(default_factory=list)
+    checks: list[Check] = field(default_factory=list)
+    rows: list[Row] = field(default_factory=list)
+
+    def row(self, name: str) -> Row | None:
+        return next((row for row in self.rows if row.name == name), None)
+
+    def save(self, path: Path) -> None:
+        try:
+            with paths.atomic_write(path) as partial:
+                partial.write_text(json.dumps(asdict(self), indent=1) + "\n", encoding="utf-8")
+        except OSError as error:
+            raise UserError(f"cannot write {path}: {error.strerror}. Choose another place for it.") from None
+
+    def absorb(self, other: "Result") -> None:
+        """Add the runs and samples of another result from the same GPU model and build."""
+        for key in fields(Conditions):
+            ours, theirs = getattr(self.conditions, key.name), getattr(other.conditions, key.name)
+            if ours != theirs:
+                raise _incompatible(f"they differ in {key.name}: {_difference(ours, theirs)}")
+        if {run.started for run in self.runs} & {run.started for run in other.runs}:
+            raise UserError("these results hold the same run, whose samples would count twice. Give each run once.")
+        for name, arm in other.arms.items():
+            if self.arms.setdefault(name, arm) != arm:
+                raise _incompatible(f"their {name} arms differ")
+        for row in other.rows:
+            self.include(row)
+        self.steps = self.steps or other.steps
+        self.runs += other.runs
+        self.checks += [check for check in other.checks if check not in self.checks]
+
+    def include(self, theirs: Row) -> Row:
+        """Add a row, or join it to the one of that name. Its samples belong to runs that are yet to be added."""
+        row = self.row(theirs.name)
+        if row is None:
+            self.rows.append(row := replace(theirs, samples={}))
+        if row.definition != theirs.definition:
+            raise _incompatible(f"they define the row {row.name!r} differently")
+        for arm, samples in theirs.samples.items():
+            row.samples.setdefault(arm, []).extend(replace(s, run=s.run + len(self.runs)) for s in samples)
+        row.wanted = max(row.wanted, theirs.wanted)
+        row.bytes = row.bytes or theirs.bytes
+        row.torch_ns = row.torch_ns or theirs.torch_ns
+        row.kernels = theirs.kernels | row.kernels
+        row.unproven = theirs.unproven | row.unproven
+        row.error = row.error or theirs.error
+        return row
+
+
+def load(path: Path) -> Result:
+    try:
+        document = json.loads(path.read_text(encoding="utf-8-sig"))
+        version = document.get("format") if isinstance(document, dict) else None
+        if isinstance(version, int) and version > FORMAT:
+            raise UserError(
+                f"{path} has format {version}, and this harness reads format {FORMAT}. Update ggml-kernels."
+            )
+        if version != FORMAT:
+            raise ValueError("it has no format version")
+        result = structure(Result, document)
+        samples = (sample for row in result.rows for samples in row.samples.values() for sample in samples)
+        if any(sample.run not in range(len(result.runs)) for sample in samples):
+            raise ValueError("a sample belongs to no run")
+    except OSError as error:
+        raise UserError(f"cannot read {path}: {error.strerror}. Name a file that `harness ab` wrote.") from None
+    except ValueError as error:
+        raise UserError(f"{path} is damaged, or is no result file: {error}. Run `harness ab` again.") from None
+    return result
+
+
+def _require_positive(values: list[float]) -> None:
+    if not all(math.isfinite(value) and value > 0 for value in values):
+        raise ValueError("a measurement is not a positive number")
+
+
+def _difference(ours: object, theirs: object) -> str:
+    if isinstance(ours, dict) and isinstance(theirs, dict):
+        key = min(key for key in ours | theirs if ours.get(key) != theirs.get(key))
+        return f"{key} is {ours.get(key)} and {theirs.get(key)}"
+    return f"{ours} and {theirs}"
+
+
+def _incompatible(reason: str) -> UserError:
+    return UserError(f"these runs cannot be joined, because {reason}. Keep them in separate files.")

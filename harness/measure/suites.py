@@ -1,0 +1,157 @@
+"""Suites and their rows, read from bench/NAME.toml. docs/method.md describes the keys."""
+
+import re
+import tomllib
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TypeVar
+
+from harness import paths
+from harness.errors import UserError
+from harness.measure.graphs import GraphSpec, OpCase, Value
+from harness.measure.model_source import ModelSource
+from harness.measure.records import structure
+
+T = TypeVar("T")
+
+MAX_COPIES = 200
+
+_TEST = re.compile(r"(pp|tg)([1-9]\d*)(?:x([1-9]\d*))?")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Expectation:
+    """The kernels that each patch launches on a row, unless the patch that has `superseded` it there is on."""
+
+    expects: dict[str, list[str]] = field(default_factory=dict)
+    superseded: dict[str, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Test:
+    """`pp512` reads a prompt, `tg128` generates, and `tg64x4` generates for four sequences at once."""
+
+    name: str
+    prompt: bool
+    length: int
+    sequences: int | None
+
+    @classmethod
+    def parse(cls, name: str) -> "Test":
+        match = _TEST.fullmatch(name)
+        if not match or (match[1] == "pp" and match[3]):
+            raise ValueError(f"the test {name!r} is not of the form pp512, tg128 or tg64x4")
+        return cls(name, match[1] == "pp", int(match[2]), int(match[3]) if match[3] else None)
+
+
+@dataclass(frozen=True)
+class OpRow:
+    case: OpCase
+    expectation: Expectation
+
+    @property
+    def name(self) -> str:
+        return self.case.name
+
+
+@dataclass(frozen=True)
+class ModelRow:
+    """A row with `shares` is also timed in the arms that turn the patches on one by one."""
+
+    model: ModelSource
+    test: Test
+    expectation: Expectation
+    shares: bool
+
+    @property
+    def name(self) -> str:
+        return f"{self.model.name} {self.test.name}"
+
+
+@dataclass(frozen=True)
+class Suite:
+    name: str
+    default: bool
+    samples: int
+    rows: list[OpRow | ModelRow]
+
+
+@dataclass(frozen=True)
+class _OpEntry(Expectation):
+    name: str
+    graph: str
+    cases: list[dict[str, Value]]
+    max_copies: int = MAX_COPIES
+    torch: list[str] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class _ModelEntry(Expectation):
+    models: list[str]
+    tests: list[str]
+    shares: bool = False
+
+
+@dataclass(frozen=True)
+class _SuiteFile:
+    samples: int
+    default: bool = False
+    op: list[_OpEntry] = field(default_factory=list)
+    model: list[_ModelEntry] = field(default_factory=list)
+
+
+def names() -> list[str]:
+    return sorted(path.stem for path in paths.data("bench").glob("*.toml"))
+
+
+def load(name: str) -> Suite:
+    if name not in names():
+        raise UserError(f"unknown suite {name!r}. The suites are: {', '.join(names())}.")
+    path = paths.data("bench") / f"{name}.toml"
+    file = _read(_SuiteFile, path)
+    try:
+        rows: list[OpRow | ModelRow] = [_op_row(entry, case) for entry in file.op for case in entry.cases]
+        for entry in file.model:
+            tests = list(map(Test.parse, entry.tests))
+            rows += [
+                ModelRow(ModelSource(model), test, _expectation(entry), entry.shares)
+                for model in entry.models
+                for test in tests
+            ]
+        if len({row.name for row in rows}) < len(rows):
+            raise ValueError("two rows have the same name")
+        if file.samples < 2:
+            raise ValueError("an interval needs at least 2 samples")
+    except ValueError as error:
+        raise _invalid(path, error) from None
+    return Suite(name, file.default, file.samples, rows)
+
+
+def load_graph(name: str) -> GraphSpec:
+    return _read(GraphSpec, paths.data("bench") / "graphs" / f"{name}.toml")
+
+
+def _op_row(entry: _OpEntry, parameters: dict[str, Value]) -> OpRow:
+    graph = load_graph(entry.graph)
+    try:
+        name = entry.name.format_map(graph.defaults | parameters)
+    except KeyError as error:
+        raise ValueError(f"the name {entry.name!r} uses {error}, which is no parameter") from None
+    if entry.max_copies < 1:
+        raise ValueError(f"{name!r} needs at least one copy")
+    return OpRow(OpCase(name, graph.bind(parameters), entry.max_copies, entry.torch), _expectation(entry))
+
+
+def _expectation(entry: Expectation) -> Expectation:
+    return Expectation(expects=entry.expects, superseded=entry.superseded)
+
+
+def _read(kind: type[T], path: Path) -> T:
+    try:
+        return structure(kind, tomllib.loads(path.read_text(encoding="utf-8-sig")))
+    except (OSError, ValueError) as error:
+        raise _invalid(path, error) from None
+
+
+def _invalid(path: Path, error: Exception) -> UserError:
+    return UserError(f"{path}: {error}. docs/method.md describes the format.")

@@ -1,0 +1,99 @@
+"""What a result's samples say."""
+
+import statistics
+from dataclasses import dataclass
+
+from harness.measure import stats
+from harness.measure.arms import LEGACY, PATCHED
+from harness.measure.result import ALL_LEGACY, STOCK, Result, Row
+from harness.measure.stats import Speedup
+
+
+@dataclass(frozen=True)
+class Findings:
+    """One row of a result."""
+
+    result: Result
+    row: Row
+
+    def times(self, arm: str) -> list[float]:
+        """Nanoseconds a token or an op in each of an arm's processes."""
+        return [statistics.median(sample.ns) for sample in self.row.samples.get(arm, [])]
+
+    def ns(self, arm: str) -> float | None:
+        return statistics.geometric_mean(times) if (times := self.times(arm)) else None
+
+    def rate(self, arm: str) -> float | None:
+        return 1e9 / ns if (ns := self.ns(arm)) else None
+
+    def reference(self, arm: str) -> str:
+        """The arm that `arm` is compared with."""
+        return ALL_LEGACY if arm == STOCK and ALL_LEGACY in self.row.samples else LEGACY
+
+    def speedup(self, arm: str = PATCHED, over: str | None = None) -> Speedup | None:
+        return stats.speedup(self.times(over or self.reference(arm)), self.times(arm))
+
+    def verdict(self, arm: str = PATCHED) -> str:
+        """The verdict of the interval, or the reason why the row has none."""
+        traces = [self.row.unproven.get(name) for name in (arm, self.reference(arm)) if name != STOCK]
+        speedup = self.speedup(arm)
+        if self.row.error or not all(check.passed for check in self.result.checks):
+            return "failed"
+        if self.result.conditions.gpu is None:
+            return "no verdict"
+        if speedup is None:
+            return "incomplete"
+        if any(violations != [] for violations in traces):
+            return "unproven"
+        return speedup.verdict if self.result.checks else "unchecked"
+
+    def bandwidth_share(self, arm: str) -> float | None:
+        """The bytes that the row must move, a second, over those of a device copy."""
+        bandwidth, rate = self._limit("copy_bandwidth"), self.rate(arm)
+        return self.row.bytes * rate / bandwidth if self.row.bytes and bandwidth and rate else None
+
+    def limit_ns(self) -> float | None:
+        """The longer of an empty launch and the row's bytes at the speed of a copy."""
+        bandwidth, launch = self._limit("copy_bandwidth"), self._limit("launch_ns")
+        return max(launch, 1e9 * self.row.bytes / bandwidth) if self.row.bytes and bandwidth and launch else None
+
+    def peak_memory(self, arm: str) -> int | None:
+        return max((s.peak_memory for s in self.row.samples.get(arm, []) if s.peak_memory), default=None)
+
+    def patches_seen(self) -> list[str]:
+        """The flipped patches that launched a kernel in the patched arm."""
+        launched = self.row.kernels.get(PATCHED, {})
+        return [patch for patch, kernels in self.result.flipped.items() if launched.keys() & set(kernels)]
+
+    def is_complete(self) -> bool:
+        return all(len(samples) >= self.row.wanted for samples in self.row.samples.values())
+
+    def problems(self) -> list[str]:
+        found = [self.row.error] if self.row.error else []
+        found += [violation for violations in self.row.unproven.values() for violation in violations]
+        if self.result.conditions.gpu is not None:
+            if (patched := self.speedup()) and patched.is_regression:
+                found.append(f"a regression: the patched arm runs at {patched.ratio:.3f} of the legacy arm's speed")
+            if (stock := self.speedup(STOCK)) and stock.is_outside_margin:
+                found.append(f"the stock build runs at {stock.ratio:.3f} of the speed of the pin's paths in ours")
+        return found
+
+    def _limit(self, name: str) -> float | None:
+        """A limit, as measured in the runs that took this row's samples."""
+        runs = {sample.run for samples in self.row.samples.values() for sample in samples}
+        values: list[float] = [value for run in runs if (value := getattr(self.result.runs[run], name))]
+        return statistics.fmean(values) if values else None
+
+
+def findings(result: Result) -> list[Findings]:
+    return [Findings(result, row) for row in result.rows]
+
+
+def failures(result: Result) -> list[str]:
+    """Everything that fails the run. Rows that share a problem share a line."""
+    found = [f"check {c.name} failed in the {c.arm} arm: {c.detail}" for c in result.checks if not c.passed]
+    rows_of: dict[str, list[str]] = {}
+    for row in findings(result):
+        for problem in row.problems():
+            rows_of.setdefault(problem, []).append(row.row.name)
+    return found + [f"{'; '.join(rows)}: {problem}" for problem, rows in rows_of.items()]

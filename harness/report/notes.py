@@ -1,0 +1,49 @@
+"""The lines around a report's tables: the conditions, and what limits the figures."""
+
+import statistics
+
+from harness.measure.result import Result
+from harness.report.analysis import findings
+
+NO_GPU = "No GPU: this ran on the CPU. No CUDA patch was exercised, and there is no verdict on any."
+
+
+def conditions(result: Result) -> list[str]:
+    setup = result.conditions
+    build = (f"{key} {value[:12] if value.isalnum() else value}" for key, value in setup.build.items())
+    lines = [
+        f"{setup.gpu}, driver {setup.driver}" if setup.gpu else "Measured on the CPU",
+        f"Build: {', '.join(build)}",
+        f"Off in the legacy arm: {', '.join(result.flipped) or 'nothing'}",
+    ]
+    if result.checks:
+        passed = [check for check in result.checks if check.passed]
+        lines.append(f"Checks: {len(passed)} of {len(result.checks)} passed, {sum(c.cases for c in passed):,} cases")
+    limits = [(run.copy_bandwidth, run.launch_ns) for run in result.runs if run.copy_bandwidth and run.launch_ns]
+    if limits:
+        bandwidth, launch = map(statistics.fmean, zip(*limits, strict=True))
+        lines.append(f"Limits: a copy moves {bandwidth / 1e9:,.0f} GB/s, an empty launch takes {launch / 1e3:.2f} us")
+    return lines
+
+
+def caveats(result: Result) -> list[str]:
+    rows = findings(result)
+    lines = []
+    if random := dict.fromkeys(r.model.name for r in result.rows if r.model and r.model.random_weights):
+        lines.append(f"Random weights: {', '.join(random)}.")
+    if not result.checks:
+        lines.append("The arms were not checked, so no row has a verdict. `harness ab --resume` adds the checks.")
+    if not all(row.is_complete() for row in rows):
+        lines.append("Some rows lack samples. Repeat the command with --resume to add them.")
+    if result.conditions.gpu is None:
+        return [*lines, NO_GPU]
+    seen = {patch for row in rows for patch in row.patches_seen()}
+    if rows and (unseen := [patch for patch in result.flipped if patch not in seen]):
+        lines.append(f"No row was seen to launch a kernel of: {', '.join(unseen)}. This run says nothing about them.")
+    if any(row.verdict() == "too noisy" for row in rows):
+        lines.append("Some rows are too noisy. Repeat the command with --resume and a larger --samples.")
+    if any(run.gpu.processes for run in result.runs):
+        lines.append("Other processes were using the GPU. Stop them for steadier figures.")
+    if (cards := len({run.gpu.uuid for run in result.runs})) > 1:
+        lines.append(f"The runs used {cards} cards of this model.")
+    return lines
