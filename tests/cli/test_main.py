@@ -1,0 +1,82 @@
+import shutil
+import signal
+import subprocess
+import sys
+import zipfile
+
+import pytest
+
+from harness import paths
+from harness.build import builds
+from harness.source import series
+
+
+def test_apply_prints_the_tree_alone_and_export_check_reports_drift(miniature):
+    made = miniature.harness("apply", "--upstream", str(miniature.upstream))
+    assert (made.returncode, made.stdout) == (0, f"{miniature.tree}\n")
+    assert miniature.harness("export", "--check").returncode == 0
+
+    miniature.edit(miniature.tree / "src/two.c", "2", "22")
+    miniature.git("commit", "-qa", "--fixup", "HEAD")
+    drifted = miniature.harness("export", "--check")
+    assert (drifted.returncode, drifted.stdout) == (1, f"{miniature.root / 'ggml_kernels/c/two.c'}\n")
+
+
+@pytest.mark.parametrize(
+    ("args", "message"),
+    [
+        (["apply", "--only", "[bold]nope"], "unknown patch '[bold]nope'"),
+        (["build", "--cpu", "--arch", "90"], "do not go together"),
+        (["export", "--standalone", "/dev/null/out"], "Not a directory"),
+    ],
+)
+def test_bad_input_gets_one_line_and_status_two(applied, args, message):
+    refused = applied.harness(*args)
+    assert (refused.returncode, refused.stdout, len(refused.stderr.splitlines())) == (2, "", 1)
+    assert message in refused.stderr
+
+
+def test_doctor_names_the_remedy_for_a_missing_compiler(miniature, monkeypatch):
+    monkeypatch.setenv("CXX", "no-such-compiler")
+    examined = miniature.harness("doctor")
+    assert examined.returncode == 1
+    assert "no-such-compiler is not on PATH" in examined.stdout
+    assert "apt install build-essential" in examined.stdout
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_an_interrupted_build_leaves_no_child_and_no_lock(applied, tmp_path, number, wait_until, is_running):
+    pid = tmp_path / "pid"
+    slow_compiler = tmp_path / "slow.sh"
+    slow_compiler.write_text(f"echo $$ > '{pid}.new'; mv '{pid}.new' '{pid}'; exec sleep 600\n")
+    with (applied.tree / "CMakeLists.txt").open("a") as file:
+        file.writelines(f"add_custom_target({name})\n" for name in builds.TOOLS)
+        file.write(f'add_custom_target(llama-server sh "{slow_compiler}")\n')
+    applied.git("commit", "-qa", "--fixup", "HEAD")
+    assert applied.harness("export").returncode == 0
+
+    with subprocess.Popen(applied.command("build", "--cpu"), stderr=subprocess.PIPE, text=True) as running:
+        wait_until(lambda: pid.exists() or running.poll() is not None)
+        running.send_signal(number)
+        stderr = running.communicate()[1]
+    assert running.returncode == 130, stderr
+    assert "Traceback" not in stderr
+    assert stderr.splitlines()[-1].startswith("interrupted")
+    assert not is_running(int(pid.read_text()))
+    assert applied.harness("apply").returncode == 0
+
+
+def test_the_wheel_works_away_from_the_checkout(tmp_path):
+    root = paths.PACKAGE.parent
+    subprocess.run([sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path], cwd=root, check=True)
+    (wheel,) = tmp_path.glob("*.whl")
+    site = tmp_path / "site"
+    shutil.unpack_archive(wheel, site, "zip")
+    with zipfile.ZipFile(wheel) as archive:
+        carried = set(archive.namelist())
+    assert "harness/native/decode-logits.cpp" in carried
+    for name in paths.DATA_FOLDERS:
+        assert any(entry.startswith(f"harness/data/{name}/") for entry in carried)
+    code = "from harness.source import series; s = series.load(); print(s.root, s.digest())"
+    printed = subprocess.check_output([sys.executable, "-c", code], cwd=site, text=True)
+    assert printed.strip() == f"{site / 'harness/data'} {series.load().digest()}"

@@ -1,0 +1,64 @@
+import pytest
+
+from harness import paths
+from harness.errors import UserError
+from harness.source import series
+
+
+def names(patches):
+    return [patch.name for patch in patches]
+
+
+def test_dependencies_and_dependents_are_transitive(miniature):
+    with (miniature.root / "patches/series.toml").open("a") as file:
+        file.write('[[patch]]\nname = "three"\ndepends = ["one"]\ntests = [{ op = "MUL_MAT", params = "n=1" }]\n')
+    loaded = miniature.series()
+    assert names(loaded.with_dependencies("three")) == ["base", "one", "three"]
+    assert names(loaded.with_dependents("one")) == ["one", "three"]
+    assert names(loaded.with_dependents("base")) == ["base", "one", "two", "three"]
+    assert loaded.get("three").tests == (series.Selection("MUL_MAT", "n=1"),)
+
+
+def test_an_unknown_patch_lists_the_known_ones(miniature):
+    with pytest.raises(UserError, match=r"unknown patch 'tree'.*base, one, two"):
+        miniature.series().get("tree")
+
+
+def test_the_digest_follows_every_file(miniature):
+    digests = {miniature.series().digest()}
+    for path, content in miniature.files().items():
+        path.write_bytes(content + b"\n")
+        digests.add(miniature.series().digest())
+    assert len(digests) == len(miniature.files()) + 1
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("[upstream]", "[upstream", "line 1"),
+        ('toggle = "ONE', 'toggel = "ONE', "unknown key 'toggel'"),
+        ('name = "two"', "", "lacks the key 'name'"),
+        ('name = "two"', 'name = "one"', "patch 'one' is listed twice"),
+        ('name = "two"', 'name = "../two"', "may hold only"),
+        ("TWO_LEGACY", "ONE_LEGACY", "toggle 'ONE_LEGACY' is listed twice"),
+        ("c/two.c", "c/one.c", "file 'c/one.c' is listed twice"),
+        ("c/two.c", "cuda/two.c", "not inside one of"),
+        ("c/two.c", "c/../../two.c", "not inside one of"),
+        ('["base"]', '["two"]', "does not come before it"),
+        ('["base"]', '"base"', "must be a list"),
+        ('"ONE_LEGACY"', "1", "must be a string"),
+        ('commit = "', 'commit = "v', "full hash"),
+        ('c = "src"', 'c = "/src"', "inside the upstream tree"),
+    ],
+)
+def test_a_mistake_is_named(miniature, old, new, message):
+    miniature.edit(miniature.root / "patches/series.toml", old, new)
+    with pytest.raises(UserError, match=f"series.toml: .*{message}"):
+        miniature.series()
+
+
+def test_every_file_of_the_real_series_has_an_owner():
+    real = series.load()
+    owned = {real.source_path(file) for patch in real.patches for file in patch.files}
+    assert {path for path in paths.data("ggml_kernels").rglob("*") if path.is_file()} == owned
+    assert set(paths.data("patches").glob("*.patch")) == set(map(real.patch_path, real.patches))
