@@ -147,7 +147,10 @@ class Experiment:
 
     def _measure_limits(self, jobs: list[Job]) -> None:
         programs = Programs(self._lineup.legacy, self._timeout)
-        self._run.copy_bandwidth, self._run.launch_ns = limits.measure(programs)
+        try:
+            self._run.copy_bandwidth, self._run.launch_ns = limits.measure(programs)
+        except CheckFailed as error:
+            self._run.limits_error = str(error)
         cases = [row.case for job in jobs for row in job.ops if self._records[row.name].torch_ns is None]
         for name, ns in limits.pytorch(programs, cases).items():
             self._records[name].torch_ns = ns
@@ -163,6 +166,7 @@ class Experiment:
                 try:
                     self._take(due, arm)
                 except CheckFailed as error:
+                    note(f"  the {arm.name} arm failed: {error}")
                     for row in job.rows:
                         self._records[row.name].error = f"the {arm.name} arm failed: {error}"
                     return

@@ -42,6 +42,7 @@ class Run:
     gpu: Snapshot
     copy_bandwidth: float | None = None
     launch_ns: float | None = None
+    limits_error: str | None = None
     phase_seconds: dict[str, float] = field(default_factory=dict)
 
     def __post_init__(self) -> None:

@@ -92,6 +92,8 @@ def findings(result: Result) -> list[Findings]:
 def failures(result: Result) -> list[str]:
     """Everything that fails the run. Rows that share a problem share a line."""
     found = [f"check {c.name} failed in the {c.arm} arm: {c.detail}" for c in result.checks if not c.passed]
+    if not any(run.copy_bandwidth for run in result.runs):
+        found += [f"the limits could not be measured: {run.limits_error}" for run in result.runs if run.limits_error]
     rows_of: dict[str, list[str]] = {}
     for row in findings(result):
         for problem in row.problems():

@@ -1,0 +1,71 @@
+import pytest
+
+from harness.errors import UserError
+from harness.measure import plan, proof, suites
+from harness.measure.model_source import ModelSource
+from harness.models import shapes
+from harness.source import series
+
+OP = 'samples = 2\n[[op]]\nname = "é {rows}"\ngraph = "matvec"\ncases = [{ rows = 8, n = 64 }]\n'
+
+
+@pytest.mark.parametrize("name", suites.names())
+def test_each_suite_agrees_with_the_series_and_the_shapes(name):
+    rows, patches = suites.load(name).rows, series.load()
+    assert rows
+    for row in rows:
+        proof.validate(row.name, row.expectation, patches)
+        if isinstance(row, suites.ModelRow):
+            assert shapes.get(row.model.name).spec == row.model.name
+
+
+def test_each_patch_has_a_row_for_its_kernels_in_its_suites():
+    for patch in series.load().patches:
+        rows = [row for name in patch.suites for row in suites.load(name).rows]
+        assert any(patch.name in row.expectation.expects for row in rows) == bool(patch.kernels), patch.name
+
+
+def test_a_suite_with_a_bom_and_crlf_loads(bench):
+    (bench / "mine.toml").write_text(OP, encoding="utf-8-sig", newline="\r\n")
+    (row,) = suites.load("mine").rows
+    assert row.name == "é 8"
+    assert [(leaf.type, leaf.shape) for leaf in row.case.graph.inputs] == [("q2_0", [64, 8]), ("f32", [64, 1])]
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("samples = ", "mine.toml"),
+        ("samples = 1", "at least 2"),
+        (OP + "expect = {}", "expect"),
+        (OP.replace(", n = 64", ""), "the size 'n'"),
+        (OP.replace("{rows}", "{width}"), "width"),
+        (OP.replace("matvec", "absent"), "absent.toml"),
+        (OP.replace("}]", "}, { rows = 8, n = 128 }]"), "same name"),
+        (OP + 'expects = { matvec = ["matvec_3bit"] }', "expects 'matvec_3bit'"),
+        ('samples = 2\n[[model]]\nmodels = ["tiny"]\ntests = ["pp8x2"]', "not of the form"),
+    ],
+)
+def test_a_bad_suite_is_named_with_its_fault(bench, patches, text, message):
+    (bench / "mine.toml").write_text(text)
+    with pytest.raises(UserError, match=message):
+        plan.jobs(plan.Selection(["mine"]), patches, gpu=True)
+
+
+def test_rows_share_a_process_where_they_can():
+    jobs = plan.jobs(plan.Selection(["decode", "batch", "decode"], rows="9b"), series.load(), gpu=True)
+    assert [[row.test.name for row in job.rows] for job in jobs] == [
+        ["tg128", "pp512"],
+        ["tg64x2"],
+        ["tg64x4"],
+        ["tg64x8"],
+    ]
+
+
+def test_a_users_model_takes_the_tests_of_the_default_suites(tmp_path):
+    mine = ModelSource("mine.gguf", tmp_path / "mine.gguf")
+    (job,) = plan.jobs(plan.Selection(model=mine), series.load(), gpu=True)
+    assert [(row.name, row.expectation.expects) for row in job.rows] == [
+        ("mine.gguf tg128", {}),
+        ("mine.gguf pp512", {}),
+    ]
