@@ -1,7 +1,6 @@
 """Compares small graphs with NumPy. Run as a module, this is the worker that does so in one arm."""
 
 import json
-import os
 import sys
 import zlib
 from collections.abc import Sequence
@@ -18,6 +17,7 @@ from harness.check.pool import FEW_THREADS, TIMEOUT_SECONDS, Outcome, Pool
 from harness.errors import CheckFailed
 from harness.measure.arms import LEGACY, Arm, device
 from harness.measure.ggml import Backend, GgmlError
+from harness.measure.programs import python_path
 
 GROUPS = ("fwht", "matvec", "graphs")
 
@@ -59,7 +59,7 @@ def _run_worker(arm: Arm, group: str) -> Outcome:
         group,
         str(limit),
     ]
-    env = arm.env(**FEW_THREADS, PYTHONPATH=os.pathsep.join(sys.path))
+    env = arm.env(**FEW_THREADS, **python_path())
     completed = process.run(command, env=env, timeout=TIMEOUT_SECONDS)
     if completed.returncode != 0:
         raise CheckFailed(process.describe_failure(completed))

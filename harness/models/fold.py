@@ -24,23 +24,30 @@ BLOCK_LIMIT = 32768
 
 def fold(source: Path, target: Path, block: int | None = None) -> int:
     """Write the folded model, and return its block: by default the largest up to 1024 that divides every width."""
-    _check_model(inspect.validate(source), target)
-    reader = inspect.read(source)
-    widths = _widths(source, reader)
+    model = inspect.validate(source)
+    outline = inspect.read(source, arrays=False)
+    _check_model(model, outline, target)
+    widths = _widths(model, outline)
     block = _choose_block(widths, block)
 
     note(f"folding {len(widths)} tensors with a block of {block}")
+    reader = inspect.read(source)
     tensors = [
-        writer.Tensor(tensor.name, tuple(tensor.shape.tolist()[::-1]), tensor.tensor_type.name, _chunks(tensor, block))
+        writer.Tensor(
+            tensor.name,
+            tuple(tensor.shape.tolist()[::-1]),
+            tensor.tensor_type.name,
+            _folded_chunks(tensor, block) if tensor.name in widths else [tensor.data],
+        )
         for tensor in reader.tensors
     ]
     header = _copy_metadata(reader)
-    hadamard.Folding(block, grouped=False).describe(header, tensors)
+    hadamard.describe(header, widths, block)
     writer.write(target, header, tensors)
     return block
 
 
-def _check_model(model: inspect.ModelInfo, target: Path) -> None:
+def _check_model(model: inspect.ModelInfo, reader: Any, target: Path) -> None:
     if target.exists() and target.samefile(model.path):
         raise UserError(f"{target} is the input. Name another file for the folded model.")
     if model.folded:
@@ -54,15 +61,25 @@ def _check_model(model: inspect.ModelInfo, target: Path) -> None:
             f"{model.path} is quantized ({', '.join(quantized)}). "
             "Fold the F16, BF16 or F32 model, and then quantize the result with llama-quantize."
         )
-
-
-def _widths(source: Path, reader: Any) -> dict[str, int]:
-    """The input width of each tensor to fold."""
     if (inspect.value(reader, "split.count") or 1) > 1:
-        raise UserError(f"{source} is one part of a split model. Join the parts with `llama-gguf-split --merge`.")
-    widths = {tensor.name: int(tensor.shape[0]) for tensor in reader.tensors if hadamard.is_folded_tensor(tensor.name)}
+        raise UserError(f"{model.path} is one part of a split model. Join the parts with `llama-gguf-split --merge`.")
+    if reader.endianess.name != "LITTLE":
+        raise UserError(f"{model.path} is big-endian. Convert it with gguf-py's gguf_convert_endian.py.")
+
+
+def _widths(model: inspect.ModelInfo, reader: Any) -> dict[str, int]:
+    """The input width of each tensor to fold."""
+    # Multi-token prediction layers stay as they are: llama.cpp may skip them, and it refuses a missing folded weight.
+    layers = inspect.value(reader, f"{model.arch}.block_count") or 0
+    optional = inspect.value(reader, f"{model.arch}.nextn_predict_layers") or 0
+    skipped = tuple(f"blk.{layer}." for layer in range(layers - optional, layers))
+    widths = {
+        tensor.name: int(tensor.shape[0])
+        for tensor in reader.tensors
+        if hadamard.is_folded_tensor(tensor.name) and not tensor.name.startswith(skipped)
+    }
     if hadamard.EMBEDDING not in widths:
-        raise UserError(f"{source} has no {hadamard.EMBEDDING}. Name a whole model, not an adapter.")
+        raise UserError(f"{model.path} has no {hadamard.EMBEDDING}. Name a whole model, not an adapter.")
     return widths
 
 
@@ -91,10 +108,7 @@ def _copy_metadata(reader: Any) -> Any:
     return header
 
 
-def _chunks(tensor: Any, block: int) -> Iterator[NDArray[Any]]:
-    if not hadamard.is_folded_tensor(tensor.name):
-        yield tensor.data
-        return
+def _folded_chunks(tensor: Any, block: int) -> Iterator[NDArray[Any]]:
     type_name, width = tensor.tensor_type.name, int(tensor.shape[0])
     rows = tensor.data.reshape(-1, tensor.data.shape[-1])
     signs = hadamard.signs(width)

@@ -1,14 +1,11 @@
 """The Hadamard transform, and the `prism.hadamard` metadata that tells llama.cpp to apply it."""
 
 import re
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-
-from harness.models.writer import Tensor
 
 EMBEDDING = "token_embd.weight"
 OUTPUT = "output.weight"
@@ -41,26 +38,21 @@ def signs(width: int) -> NDArray[np.int64]:
     return np.random.default_rng(width).integers(2, size=width) * 2 - 1
 
 
-@dataclass(frozen=True)
-class Folding:
-    """How a model is folded. With `grouped`, `ssm_out` reads its value heads grouped by key head."""
+def describe(header: Any, widths: Mapping[str, int], block: int, *, grouped: bool = False) -> None:
+    """Tell a `GGUFWriter` which tensors are folded, given the input width of each.
 
-    block: int
-    grouped: bool
-
-    def describe(self, header: Any, tensors: Sequence[Tensor]) -> None:
-        """Add the metadata for a model of these tensors to a `GGUFWriter`."""
-        folded = {tensor.name: tensor.shape[-1] for tensor in tensors if is_folded_tensor(tensor.name)}
-        widths = sorted(set(folded.values()))
-        tied = OUTPUT not in folded
-        header.add_prism_hadamard_version(2 if tied else 1)
-        header.add_prism_hadamard_tied_output(tied)
-        header.add_prism_hadamard_block_size(self.block)
-        header.add_prism_hadamard_transform("normalized-sylvester-walsh-hadamard")
-        header.add_prism_hadamard_axis("input-last-dimension")
-        header.add_prism_hadamard_sign_mode("explicit")
-        header.add_prism_hadamard_sign_widths(widths)
-        header.add_prism_hadamard_sign_values(np.concatenate([signs(width) for width in widths]).tolist())
-        header.add_prism_hadamard_weight_names([name for name in folded if name != EMBEDDING])
-        header.add_prism_hadamard_inverse_weight_names([EMBEDDING])
-        header.add_prism_hadamard_gdn_v_grouped(self.grouped)
+    With `grouped`, `ssm_out` reads its value heads grouped by key head.
+    """
+    distinct = sorted(set(widths.values()))
+    tied = OUTPUT not in widths
+    header.add_prism_hadamard_version(2 if tied else 1)
+    header.add_prism_hadamard_tied_output(tied)
+    header.add_prism_hadamard_block_size(block)
+    header.add_prism_hadamard_transform("normalized-sylvester-walsh-hadamard")
+    header.add_prism_hadamard_axis("input-last-dimension")
+    header.add_prism_hadamard_sign_mode("explicit")
+    header.add_prism_hadamard_sign_widths(distinct)
+    header.add_prism_hadamard_sign_values(np.concatenate([signs(width) for width in distinct]).tolist())
+    header.add_prism_hadamard_weight_names([name for name in widths if name != EMBEDDING])
+    header.add_prism_hadamard_inverse_weight_names([EMBEDDING])
+    header.add_prism_hadamard_gdn_v_grouped(grouped)

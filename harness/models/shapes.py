@@ -1,7 +1,7 @@
 """The model shapes of models/*.toml."""
 
 import tomllib
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Any
 
 from harness import paths
@@ -9,6 +9,7 @@ from harness.errors import UserError
 
 FOLDED_SUFFIX = "-folded"
 ARCHITECTURES = ("llama", "qwen3", "qwen35")
+TYPES = ("F32", "F16", "BF16", "Q8_0", "Q5_1", "Q5_0", "Q4_1", "Q4_0", "Q2_0", "Q1_0")
 
 
 @dataclass(frozen=True)
@@ -34,8 +35,13 @@ class Shape:
     gate_type: str = "F32"
 
     def __post_init__(self) -> None:
-        if self.arch not in ARCHITECTURES:
-            raise ValueError(f"its arch must be one of {', '.join(ARCHITECTURES)}")
+        for key, choices in (("arch", ARCHITECTURES), ("type", TYPES), ("gate_type", TYPES)):
+            if getattr(self, key) not in choices:
+                raise ValueError(f"{key} must be one of {', '.join(choices)}")
+        for field in fields(self):
+            number, least = getattr(self, field.name), min(field.default, 1) if isinstance(field.default, int) else 1
+            if field.type is int and not (isinstance(number, int) and number >= least):
+                raise ValueError(f"{field.name} must be a whole number, at least {least}")
 
     @property
     def spec(self) -> str:

@@ -43,8 +43,8 @@ def write_model(shape: Shape, path: Path) -> None:
     layout.describe(shape, header)
     _add_tokenizer(header, shape.vocab)
     if shape.folded:
-        grouped = shape.linear_value_heads > shape.linear_key_heads
-        hadamard.Folding(shape.block, grouped).describe(header, tensors)
+        widths = {tensor.name: tensor.shape[-1] for tensor in tensors if hadamard.is_folded_tensor(tensor.name)}
+        hadamard.describe(header, widths, shape.block, grouped=shape.linear_value_heads > shape.linear_key_heads)
     writer.write(path, header, tensors)
 
 

@@ -1,0 +1,57 @@
+import itertools
+from typing import Any
+
+import numpy as np
+import pytest
+from numpy.typing import NDArray
+
+from harness.build.builds import Build
+from harness.check import cases, references
+from harness.check.pool import Pool
+from harness.measure import arms
+from harness.measure.ggml import Backend, Graph, Tensor
+
+
+@pytest.fixture(scope="module")
+def backend(cpu_build: Build) -> Backend:
+    return Backend(cpu_build.bin, "CPU")
+
+
+def test_the_cpu_backend_agrees_with_numpy(cpu_build: Build) -> None:
+    with Pool() as pool:
+        references.add(pool, [arms.patched(cpu_build)])
+        results = pool.results()
+    assert all(result.passed and result.cases > 100 for result in results), results
+
+
+def test_one_wrong_weight_in_the_longest_rows_fails(backend: Backend, monkeypatch: pytest.MonkeyPatch) -> None:
+    write = Graph.write
+
+    def write_one_wrong_code(graph: Graph, tensor: Tensor, values: NDArray[Any]) -> None:
+        if values.dtype == np.uint8:
+            values = values.copy()
+            values[-1, -1] ^= 0x80
+        write(graph, tensor, values)
+
+    monkeypatch.setattr(Graph, "write", write_one_wrong_code)
+    exact = [case for case in cases.matvec() if "on_grid=True" in case[0]]
+    longest = sorted(exact, key=lambda case: int(case[0].split()[1].removeprefix("width=")))[-6:]
+    assert len(references.compare(backend, iter(longest)).problems) == len(longest)
+
+
+def test_stale_input_fails(backend: Backend, monkeypatch: pytest.MonkeyPatch) -> None:
+    run, runs = Graph.run, itertools.count()
+    monkeypatch.setattr(Graph, "run", lambda graph: next(runs) == 3 or run(graph))
+    stale = (case for case in cases.fwht(64) if "after an op" in case[0])
+    (problem,) = references.compare(backend, stale).problems
+    assert problem.startswith("width=64 after an op")
+
+
+@pytest.mark.parametrize("fault", [np.nan, 0.0])
+def test_an_intermediate_that_is_not_written_fails(
+    fault: float, backend: Backend, monkeypatch: pytest.MonkeyPatch
+) -> None:
+    read, reads = Graph.read, itertools.count()
+    monkeypatch.setattr(Graph, "read", lambda graph, tensor: read(graph, tensor) * (fault if next(reads) % 2 else 1))
+    outputs = list(itertools.islice((case for case in cases.graphs() if "use=output" in case[0]), len(cases.STAGES)))
+    assert len(references.compare(backend, iter(outputs)).problems) == len(outputs)
