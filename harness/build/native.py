@@ -34,8 +34,6 @@ def build_tracer(folder: BuildFolder, toolkit: Toolkit) -> None:
 
 def _compile(folder: BuildFolder, name: str, product: str, flags: list[str]) -> None:
     source = paths.PACKAGE / "native" / name
-    if not source.exists():  # TEMPORARY
-        return
     target = folder.path / "bin" / product
     stamp = folder.path / f"{product}.stamp"
     public_headers = folder.checkout.git("ls-files", "-s", "include", "ggml/include")

@@ -1,7 +1,5 @@
 """The entry point: gathers the commands, and turns failures into one message and an exit status."""
 
-import importlib
-import pkgutil
 import signal
 import sys
 from types import FrameType
@@ -9,7 +7,8 @@ from typing import NoReturn
 
 import typer
 
-from harness import cli, process
+from harness import process
+from harness.cli import build, check, measure, model, report, source
 from harness.console import note
 from harness.errors import HarnessError, UserError
 
@@ -22,9 +21,8 @@ def create_app() -> typer.Typer:
     def harness() -> None:
         """Apply, build, check and measure the ggml-kernels patches for llama.cpp."""
 
-    for module in pkgutil.iter_modules(cli.__path__):
-        if module.name != "main":
-            importlib.import_module(f"harness.cli.{module.name}").register(app)
+    for commands in (source, build, check, measure, report, model):
+        commands.register(app)
     return app
 
 

@@ -10,19 +10,8 @@ import pytest
 
 from harness.build import bundle
 
-# What numpy, scipy and matplotlib bring with them.
-ON_THE_BOX = [
-    "numpy",
-    "scipy",
-    "matplotlib",
-    "contourpy",
-    "cycler",
-    "fonttools",
-    "kiwisolver",
-    "pillow",
-    "pyparsing",
-    "python-dateutil",
-]
+COMPILED = ["numpy", "scipy", "matplotlib"]
+WITH_THEM = ["contourpy", "cycler", "fonttools", "kiwisolver", "pillow", "pyparsing", "python-dateutil", "six"]
 
 
 def test_equal_and_nearly_equal_files_are_stored_once():
@@ -49,11 +38,8 @@ def box(cpu_build, tmp_path_factory):
 
     subprocess.run([sys.executable, "-m", "venv", "--without-pip", place / "venv"], check=True)
     (packages,) = place.glob("venv/lib/python*/site-packages")
-    needed = [
-        *ON_THE_BOX,
-        *(each.split()[0] for each in metadata.requires("python-dateutil") or () if "extra" not in each),
-    ]
-    for distribution in map(metadata.distribution, needed):
+    wanted = {*COMPILED, *WITH_THEM}
+    for distribution in (each for each in metadata.distributions() if each.name.lower() in wanted):
         for top in {file.parts[0] for file in distribution.files} - {"..", "__pycache__"}:
             (packages / top).symlink_to(distribution.locate_file(top))
     (place / "venv/bin/dirname").symlink_to("/usr/bin/dirname")

@@ -1,3 +1,4 @@
+import re
 import shutil
 import signal
 import subprocess
@@ -5,9 +6,11 @@ import sys
 import zipfile
 
 import pytest
+import typer
 
 from harness import paths
 from harness.build import builds
+from harness.cli.main import create_app
 from harness.source import series
 
 
@@ -80,3 +83,23 @@ def test_the_wheel_works_away_from_the_checkout(tmp_path):
     code = "from harness.source import series; s = series.load(); print(s.root, s.digest())"
     printed = subprocess.check_output([sys.executable, "-c", code], cwd=site, text=True)
     assert printed.strip() == f"{site / 'harness/data'} {series.load().digest()}"
+
+
+def commands(group, words=("harness",)):
+    for name, command in group.commands.items():
+        if hasattr(command, "commands"):
+            yield from commands(command, (*words, name))
+        else:
+            yield " ".join((*words, name)), command
+
+
+def test_the_manual_has_every_command_with_exactly_its_flags():
+    manual = (paths.PACKAGE.parent / "docs/commands.md").read_text()
+    documented = {
+        name: {flag for row in re.findall(r"^\| (`-.*?) \|", section, re.M) for flag in re.findall(r"`(-[\w-]+)", row)}
+        for name, section in re.findall(r"^### `(.*?)`\n(.*?)(?=^##)", manual, re.M | re.S)
+    }
+    assert documented == {
+        name: {flag for parameter in command.params for flag in parameter.opts if flag.startswith("-")}
+        for name, command in commands(typer.main.get_command(create_app()))
+    }
