@@ -19,6 +19,7 @@ from packaging.utils import canonicalize_name
 from harness import paths, process
 from harness.build import builds, native
 from harness.build.builds import Build
+from harness.errors import UserError
 from harness.source import gguf_py
 
 FOLDER = "ggml-kernels"
@@ -136,7 +137,12 @@ def _add_python(archive: Archive) -> None:
     archive.add("LICENSE-llama.cpp", (gguf_py.folder().parent / "LICENSE").read_bytes())
     for distribution in _distributions("ggml-kernels", _ON_THE_BOX | _FOR_BUILDING):
         for file in distribution.files or ():
-            # PyYAML's compiled part is optional, and would tie the bundle to one version of Python.
+            # Compiled modules would tie the bundle to one version of Python. PyYAML works without its own.
+            if file.suffix == ".so" and distribution.name.lower() != "pyyaml":
+                raise UserError(
+                    f"a bundle cannot carry {distribution.name}, which is not pure Python. "
+                    "Install the versions of the dependencies that pyproject.toml names."
+                )
             if file.suffix not in (".pyc", ".so") and ".." not in file.parts:
                 archive.add(f"python/{file}", file.read_binary())
 
