@@ -57,7 +57,7 @@ def test_a_bundle_checks_and_measures_on_a_bare_box(box):
     assert "bundle  ok" in box("doctor").stdout
     measured = box("ab", "--legacy")
     assert measured.returncode == 0, measured.stderr
-    assert "no CUDA patch was exercised" in measured.stdout
+    assert "No CUDA patch was exercised" in measured.stdout
 
 
 @pytest.mark.parametrize(
