@@ -99,7 +99,7 @@ class Checkout:
         env = os.environ | self._location() | {"GIT_TERMINAL_PROMPT": "0"}
         fetched = process.run(["git", "fetch", "--quiet", "--no-tags", "--depth=1", "--", source, commit], env=env)
         if fetched.returncode != 0:
-            raise GitError(fetched.stderr.strip().splitlines()[0].removeprefix("fatal: "))
+            raise GitError(fetched.stderr.partition("\n")[0].removeprefix("fatal: "))
 
     def require_committed(self, remedy: str) -> None:
         """Refuse uncommitted edits. `remedy` says how to keep them."""

@@ -62,8 +62,7 @@ def repository(pin: Pin) -> Iterator[Path]:
     package = archive(pin)
     with tempfile.TemporaryDirectory(dir=package.parent, prefix=".partial-") as scratch:
         with tarfile.open(package) as tar:
-            tar.extractall(
-                scratch, (entry for entry in tar if ".git" in PurePosixPath(entry.name).parts), filter="data"
-            )
+            tar.extraction_filter = getattr(tarfile, "data_filter", None)  # Python 3.11.4 added it.
+            tar.extractall(scratch, (entry for entry in tar if ".git" in PurePosixPath(entry.name).parts))
         (top,) = Path(scratch).iterdir()
         yield top / pin.subdir
