@@ -1,7 +1,9 @@
 """Drives `decode-logits` (harness/native/decode-logits.cpp)."""
 
 import json
+import threading
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -11,6 +13,9 @@ from harness import process
 from harness.check.pool import FEW_THREADS, TIMEOUT_SECONDS
 from harness.errors import CheckFailed
 from harness.measure.arms import Arm
+
+# A decode waits for the GPU at every step. Beside another process each wait would cost a time slice.
+_GPU = threading.Lock()
 
 
 @dataclass(frozen=True)
@@ -56,7 +61,8 @@ def command(arm: Arm, device: str, runs: Sequence[Run]) -> list[str | Path]:
 def decode(arm: Arm, device: str, runs: Sequence[Run], env: dict[str, str] | None = None) -> list[Decoded]:
     """Do the runs in an arm, on a device."""
     variables = arm.env(**FEW_THREADS, **env or {})
-    completed = process.run(command(arm, device, runs), env=variables, timeout=TIMEOUT_SECONDS)
+    with nullcontext() if device == "CPU" else _GPU:
+        completed = process.run(command(arm, device, runs), env=variables, timeout=TIMEOUT_SECONDS)
     lines = [json.loads(line) for line in completed.stdout.splitlines() if line.startswith("{")]
     if completed.returncode != 0 or len(lines) != len(runs):
         last = runs[min(len(lines), len(runs) - 1)]

@@ -82,10 +82,11 @@ class Comparison:
 
     def __init__(self, pool: Pool, plan: Plan, contest: Contest, scratch: Path) -> None:
         self._pool, self._plan, self._contest, self._scratch = pool, plan, contest, scratch
+        self._cpu = {variant.name: self._start(contest.pin, "CPU", [variant], {}) for variant in plan.variants}
+        pool.drain()  # The op checks share the GPU well with each other, but not with a decode.
         self._patched = self._start_on_device(contest.patched)
         self._legacy = self._start_on_device(contest.legacy)
         self._pin = self._legacy if contest.pin == contest.legacy else self._start_on_device(contest.pin)
-        self._cpu = {variant.name: self._start(contest.pin, "CPU", [variant], {}) for variant in plan.variants}
 
     def add_checks(self) -> None:
         arm = self._contest.patched.name

@@ -3,7 +3,7 @@
 import os
 import time
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass, field
 from typing import Self, TypeVar
 
@@ -62,6 +62,10 @@ class Pool:
     def check(self, name: str, arm: str, work: Callable[[], Outcome]) -> None:
         """Add a check. A crash or a hang fails it, and the others go on."""
         self._checks.append(self._executor.submit(self._judge, name, arm, work))
+
+    def drain(self) -> None:
+        """Wait for the checks that were added so far."""
+        wait(self._checks)
 
     def results(self) -> list[CheckResult]:
         """Wait for every check."""

@@ -29,18 +29,15 @@ def run(
     sanitizer_program = sanitizer.find() if sanitize else None
     models = plan.load()
 
-    # The longest checks come first.
     with tempfile.TemporaryDirectory() as scratch, Pool() as pool:
-        if level == "full" and build.cuda:
-            logits.add_endurance(pool, models.endurance, contest.patched)
-        references.add(pool, both)
         backend_ops.add(pool, patches, both)
+        references.add(pool, both)
         if sanitizer_program:
             sanitizer.add(pool, sanitizer_program, series, patches, contest.patched)
         if level == "full" and build.cuda:
-            comparison = logits.Comparison(pool, models, contest, Path(scratch))
             logits.add_traces(pool, models, series, contest)
-            comparison.add_checks()
+            logits.Comparison(pool, models, contest, Path(scratch)).add_checks()
+            logits.add_endurance(pool, models.endurance, contest.patched)
         elif level == "full":
             logits.add_finite(pool, models, contest.patched)
         return pool.results()

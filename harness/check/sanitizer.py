@@ -33,10 +33,10 @@ def find() -> Path:
 
 
 def add(pool: Pool, program: Path, series: Series, patches: Sequence[Patch], arm: Arm) -> None:
-    """Add each tool for each patch that has kernels, and a trace to show that the tools had those to look at."""
+    """Add each tool for each patch that has kernels and cases, and a trace to show that the tools had those to look at."""
     filters = [word for patch in series.patches for name in patch.kernels for word in ("--kernel-name", f"kns={name}")]
     for patch in patches:
-        if not patch.kernels:
+        if not (patch.kernels and patch.ops):
             continue
         cases = backend_ops.command(arm, Selection(",".join(patch.ops), SMALL_CASES))
         for tool in TOOLS:

@@ -1,0 +1,131 @@
+#include "graph-query.cuh"
+
+#include "ggml-backend.h"
+#include "ggml-impl.h"
+
+#include <climits>
+
+bool ggml_cuda_is_view(const ggml_tensor * t) {
+    return t->op != GGML_OP_NONE && ggml_op_is_empty(t->op);
+}
+
+bool ggml_cuda_does_work(const ggml_tensor * node) {
+    return !ggml_op_is_empty(node->op) && (node->flags & GGML_TENSOR_FLAG_COMPUTE) && !ggml_is_empty(node);
+}
+
+bool ggml_cuda_is_constant(const ggml_tensor * t) {
+    t = ggml_cuda_skip_views(t);
+    return t->op == GGML_OP_NONE && !(t->flags & GGML_TENSOR_FLAG_PARAM) && t->buffer &&
+           ggml_backend_buffer_get_usage(t->buffer) == GGML_BACKEND_BUFFER_USAGE_WEIGHTS;
+}
+
+bool ggml_cuda_is_packed_f32(const ggml_tensor * t) {
+    return t->type == GGML_TYPE_F32 && ggml_is_contiguous(t);
+}
+
+bool ggml_cuda_is_unary(const ggml_tensor * t, const ggml_unary_op op) {
+    return t->op == GGML_OP_UNARY && ggml_get_unary_op(t) == op;
+}
+
+bool ggml_cuda_overlap(const ggml_tensor * a, const ggml_tensor * b) {
+    const uintptr_t a0 = (uintptr_t) a->data;
+    const uintptr_t b0 = (uintptr_t) b->data;
+    return a0 < b0 + ggml_nbytes(b) && b0 < a0 + ggml_nbytes(a);
+}
+
+const ggml_tensor * ggml_cuda_skip_views(const ggml_tensor * t) {
+    while (ggml_cuda_is_view(t)) {
+        t = t->src[0];
+    }
+    return t;
+}
+
+const ggml_tensor * ggml_cuda_skip_reshapes(const ggml_tensor * t) {
+    while (ggml_cuda_is_view(t) && t->view_offs == t->src[0]->view_offs && ggml_nelements(t) == ggml_nelements(t->src[0]) &&
+            ggml_is_contiguous(t) && ggml_is_contiguous(t->src[0])) {
+        t = t->src[0];
+    }
+    return t;
+}
+
+int ggml_cuda_graph_query::size() const {
+    return cgraph->n_nodes;
+}
+
+const ggml_tensor * ggml_cuda_graph_query::node(const int i) const {
+    return cgraph->nodes[i];
+}
+
+int ggml_cuda_graph_query::find(const ggml_tensor * t, const int hint) const {
+    for (int distance = 0; distance < reach; ++distance) {
+        for (const int i : {hint - distance, hint + distance}) {
+            if (i >= 0 && i < size() && node(i) == t) {
+                return i;
+            }
+        }
+    }
+    return -1;
+}
+
+bool ggml_cuda_graph_query::collect_readers(const int i, std::vector<int> & found) const {
+    const ggml_tensor * t = node(i);
+
+    // A node that nothing reads is in the graph because the caller wants its value.
+    int uses = ggml_node_get_use_count(cgraph, i);
+    if (uses == 0 || (t->flags & GGML_TENSOR_FLAG_OUTPUT)) {
+        return false;
+    }
+
+    for (int j = i + 1; uses > 0 && j < std::min(size(), i + reach); ++j) {
+        const ggml_tensor * reader = node(j);
+
+        const int count = std::count(reader->src, reader->src + GGML_MAX_SRC, t);
+        uses -= count;
+        if (count == 0 || ggml_is_empty(reader)) {
+            continue;
+        }
+        if (!ggml_cuda_is_view(reader)) {
+            found.push_back(j);
+        } else if (!collect_readers(j, found)) {
+            return false;
+        }
+    }
+    return uses == 0;
+}
+
+std::optional<std::vector<int>> ggml_cuda_graph_query::readers(const int i) const {
+    std::vector<int> found;
+    if (!collect_readers(i, found)) {
+        return std::nullopt;
+    }
+    std::sort(found.begin(), found.end());
+    found.erase(std::unique(found.begin(), found.end()), found.end());
+    return found;
+}
+
+std::vector<int> ggml_cuda_graph_query::later_uses(const ggml_tensor * t, const int i) const {
+    const auto uses_by = [&](const int j) { return (int) std::count(node(j)->src, node(j)->src + GGML_MAX_SRC, t); };
+
+    // The count ends the search early when node i is the first use, as it nearly always is.
+    const size_t slot = ggml_hash_find(&cgraph->visited_hash_set, t);
+    int uses = slot != GGML_HASHSET_FULL && ggml_bitset_get(cgraph->visited_hash_set.used, slot) ? cgraph->use_counts[slot] - uses_by(i) : INT_MAX;
+
+    std::vector<int> found;
+    for (int j = i + 1; uses > 0 && j < std::min(size(), i + reach); ++j) {
+        if (const int count = uses_by(j)) {
+            uses -= count;
+            found.push_back(j);
+        }
+    }
+    return found;
+}
+
+int ggml_cuda_graph_query::sole_reader(const int i) const {
+    const auto found = readers(i);
+    return found && found->size() == 1 ? found->front() : -1;
+}
+
+bool ggml_cuda_graph_query::escapes(const int i, const ggml_cuda_tensors & nodes) const {
+    const auto found = readers(i);
+    return !found || std::any_of(found->begin(), found->end(), [&](const int j) { return !ggml_cuda_contains(nodes, node(j)); });
+}

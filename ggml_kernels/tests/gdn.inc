@@ -1,0 +1,99 @@
+// One token of each sequence through a gated delta net layer, from its caches and back, as llm_build_delta_net_base builds it.
+struct test_gdn_step : public test_patch_graph {
+    const int64_t   k_heads;
+    const int64_t   v_heads;
+    const int64_t   n_seqs;
+    const int64_t   shift;  // sequence s reads the cell that sequence s + shift writes
+    const ggml_type type;   // of the weights of alpha and beta
+    const bool      joined; // they are rows of one matrix
+
+    static constexpr int64_t head = 128, taps = 4, n_embd = 384, first_cell = 1;
+
+    test_gdn_step(int64_t k_heads, int64_t v_heads, int64_t n_seqs, int64_t shift, ggml_type type, bool joined = false) :
+        test_patch_graph("GDN_STEP", v_heads <= 4), k_heads(k_heads), v_heads(v_heads), n_seqs(n_seqs), shift(shift), type(type), joined(joined) {}
+
+    std::string vars() override { return VARS_TO_STR7(k_heads, v_heads, n_seqs, shift, type, joined, small); }
+
+    double max_nmse_err() override { return ggml_is_quantized(type) ? 5e-4 : 1e-7; }
+
+    std::vector<ggml_tensor *> checked;
+    std::vector<ggml_tensor *> fusion_test_nodes() override { return checked; }
+
+    ggml_tensor * build(ggml_context * ctx, ggml_context * weights) override {
+        const int64_t channels = head*(2*k_heads + v_heads);
+        const size_t  fs       = sizeof(float);
+
+        ggml_tensor * ids    = ggml_new_tensor_1d(ctx, GGML_TYPE_I32, n_seqs);
+        ggml_tensor * x      = ggml_set_name(ggml_new_tensor_2d(ctx, GGML_TYPE_F32, n_embd, n_seqs), "gate");
+        ggml_tensor * qkv    = ggml_new_tensor_3d(ctx, GGML_TYPE_F32, channels, 1, n_seqs);
+        ggml_tensor * convs  = ggml_new_tensor_2d(ctx, GGML_TYPE_F32, (taps - 1)*channels, n_seqs + first_cell);
+        ggml_tensor * states = ggml_new_tensor_2d(ctx, GGML_TYPE_F32, head*head*v_heads,   n_seqs + first_cell);
+
+        const auto cells = [&](ggml_tensor * cache) { return ggml_view_2d(ctx, cache, cache->ne[0], n_seqs, cache->nb[1], first_cell*cache->nb[1]); };
+
+        ggml_tensor * window = ggml_concat(ctx, ggml_reshape_3d(ctx, ggml_get_rows(ctx, convs, ids), taps - 1, channels, n_seqs), ggml_transpose(ctx, qkv), 0);
+        ggml_tensor * mixed  = ggml_silu(ctx, ggml_ssm_conv(ctx, window, ggml_new_tensor_2d(weights, GGML_TYPE_F32, taps, channels)));
+
+        const auto heads = [&](int64_t first, int64_t count) {
+            return ggml_view_4d(ctx, mixed, head, count, 1, n_seqs, head*fs, channels*fs, channels*fs, first*head*fs);
+        };
+        const auto l2_norm = [&](ggml_tensor * t) { return ggml_scale(ctx, ggml_rms_norm(ctx, t, 1e-6f/head), 1.0f/sqrtf(head)); };
+        const auto project = [&](int64_t rows) { return ggml_mul_mat(ctx, ggml_set_name(ggml_new_tensor_2d(weights, type, n_embd, rows), "gate"), x); };
+
+        ggml_tensor * b     = project(joined ? 2*v_heads : v_heads);
+        ggml_tensor * a     = joined ? b : project(v_heads);
+        ggml_tensor * beta  = ggml_view_4d(ctx, b, 1, v_heads, 1, n_seqs, fs, b->nb[1], b->nb[1], 0);
+        ggml_tensor * alpha = ggml_view_3d(ctx, a, v_heads, 1, n_seqs, a->nb[1], a->nb[1], joined ? v_heads*fs : 0);
+
+        ggml_tensor * decay = ggml_softplus(ctx, ggml_add(ctx, alpha, ggml_new_tensor_1d(weights, GGML_TYPE_F32, v_heads)));
+        decay = ggml_mul(ctx, decay, ggml_new_tensor_1d(weights, GGML_TYPE_F32, v_heads));
+
+        ggml_tensor * gdn = ggml_gated_delta_net(ctx, l2_norm(heads(0, k_heads)), l2_norm(heads(k_heads, k_heads)), heads(2*k_heads, v_heads),
+            ggml_reshape_4d(ctx, decay, 1, v_heads, 1, n_seqs), ggml_sigmoid(ctx, beta),
+            ggml_reshape_4d(ctx, ggml_get_rows(ctx, states, ids), head, head, v_heads, n_seqs), 1);
+
+        const int64_t n_output = head*v_heads*n_seqs;
+        checked = {
+            ggml_cpy(ctx, ggml_view_3d(ctx, window, taps - 1, channels, n_seqs, window->nb[1], window->nb[2], fs), cells(convs)),
+            ggml_cpy(ctx, ggml_view_1d(ctx, gdn, n_output*head, n_output*fs), cells(states)),
+            ggml_cont(ctx, ggml_view_1d(ctx, gdn, n_output, 0)),
+        };
+        return join(ctx, checked);
+    }
+
+    void fill(ggml_tensor * t) override {
+        if (t->type == GGML_TYPE_I32) {
+            std::vector<int32_t> ids(n_seqs);
+            for (int64_t s = 0; s < n_seqs; ++s) {
+                ids[s] = (first_cell + s + shift) % (n_seqs + first_cell);
+            }
+            ggml_backend_tensor_set(t, ids.data(), 0, ggml_nbytes(t));
+        } else if (strcmp(t->name, "gate") == 0) {
+            // Values that every float type holds exactly, since backends round the operands of a product differently.
+            std::mt19937       rng(std::random_device{}());
+            std::vector<float> values(ggml_nelements(t));
+            for (float & value : values) {
+                value = ((int) (rng() % 7) - 3) / 8.0f;
+            }
+            std::vector<uint8_t> data(ggml_nbytes(t));
+            ggml_quantize_chunk(t->type, values.data(), data.data(), 0, ggml_nrows(t), t->ne[0], nullptr);
+            ggml_backend_tensor_set(t, data.data(), 0, data.size());
+        } else {
+            init_tensor_uniform(t);
+        }
+    }
+};
+
+static const bool gdn_cases_added = add_patch_cases([](test_case_list & cases) {
+    for (int64_t n_seqs : {1, 2, 3, 5, 8}) {
+        for (int64_t shift : {0, 1}) {
+            cases.emplace_back(new test_gdn_step(2, 4, n_seqs, shift, GGML_TYPE_F32, /*joined =*/ n_seqs % 2 == shift));
+        }
+    }
+    for (ggml_type type : {GGML_TYPE_F16, GGML_TYPE_BF16, GGML_TYPE_Q8_0}) {
+        cases.emplace_back(new test_gdn_step(1,  3,  2, 1, type, /*joined =*/ true));
+        cases.emplace_back(new test_gdn_step(16, 48, 1, 0, type));
+    }
+    cases.emplace_back(new test_gdn_step(16, 32, 8, 3, GGML_TYPE_F32));
+    cases.emplace_back(new test_gdn_step(2,  2,  9, 1, GGML_TYPE_BF16)); // too many sequences
+});
