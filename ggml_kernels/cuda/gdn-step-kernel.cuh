@@ -45,7 +45,7 @@ struct gdn_step_cache {
     }
 };
 
-// The input of a gate, one value a head: given, or the product of rows of float weights with x.
+// The input of a gate, one value a head: given, or the product of rows of F32 or BF16 weights with x.
 struct gdn_step_gate {
     const float * x;
     int64_t       stride_x;
@@ -170,8 +170,7 @@ static __device__ __forceinline__ void gdn_step_gates(const gdn_step_args & args
     const float a       = args.a[head];
 
     float value = !gate.weights              ? (threadIdx.x == 0 ? x[head] : 0.0f) :
-                  gate.type == GGML_TYPE_F32 ? gdn_step_dot((const float *) w, x, gate.ne0) :
-                  gate.type == GGML_TYPE_F16 ? gdn_step_dot((const half *) w, x, gate.ne0) : gdn_step_dot((const nv_bfloat16 *) w, x, gate.ne0);
+                  gate.type == GGML_TYPE_F32 ? gdn_step_dot((const float *) w, x, gate.ne0) : gdn_step_dot((const nv_bfloat16 *) w, x, gate.ne0);
 
     value = warp_reduce_sum<WARP_SIZE>(value);
     if (threadIdx.x % WARP_SIZE == 0) {

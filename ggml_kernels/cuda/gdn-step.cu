@@ -58,14 +58,14 @@ static std::optional<gdn_layer> gdn_step_walk(const ggml_tensor * gdn) {
     return found ? std::optional(l) : std::nullopt;
 }
 
-// The MUL_MAT with float weights that t is a view of, or nullptr.
+// The MUL_MAT that t is a view of, if its weights are F32 or BF16. Those in F16 stay with mul_mat_vec_f, which sums them in F16.
 static const ggml_tensor * gdn_step_projection(const ggml_tensor * t) {
     const ggml_tensor * mul_mat = ggml_cuda_skip_views(t);
     if (mul_mat->op != GGML_OP_MUL_MAT || ggml_get_op_params_i32(mul_mat, 1) != GGML_HINT_NONE) {
         return nullptr;
     }
     const ggml_tensor * w = mul_mat->src[0];
-    const bool is_float = w->type == GGML_TYPE_F32 || w->type == GGML_TYPE_F16 || w->type == GGML_TYPE_BF16;
+    const bool is_float = w->type == GGML_TYPE_F32 || w->type == GGML_TYPE_BF16;
     return is_float && ggml_is_matrix(w) && ggml_is_contiguous(w) && w->ne[0] % 4 == 0 && ggml_cuda_is_packed_f32(mul_mat->src[1]) ? mul_mat : nullptr;
 }
 

@@ -86,6 +86,16 @@ bool ggml_cuda_plan::unchanged(const ggml_tensor * t, const int after, const int
     return true;
 }
 
+// The flash attention kernels are compiled with their loads of Q ahead of the dependent-launch wait, so they must not start early.
+bool ggml_cuda_plan::precedes_attention(const int position) const {
+    for (int i = position + 1; i < size(); ++i) {
+        if (ggml_cuda_does_work(node(i))) {
+            return node(i)->op == GGML_OP_FLASH_ATTN_EXT;
+        }
+    }
+    return false;
+}
+
 int ggml_cuda_plan::claim(const int hint, ggml_cuda_fusion fusion) {
     if (!may_fuse && fusion.nodes.size() > 1) {
         return -1;
@@ -104,6 +114,9 @@ int ggml_cuda_plan::claim(const int hint, ggml_cuda_fusion fusion) {
         }
     }
     std::sort(positions.begin(), positions.end());
+    if (!fusion.holds_next_launch && precedes_attention(positions.back())) {
+        return -1;
+    }
 
     step s = {{}, fusion.outputs, positions.back(), std::move(fusion.launch)};
 

@@ -21,6 +21,9 @@ struct ggml_cuda_fusion {
     // Whether the kernel is right although an output overlaps an input. By default it never is.
     std::function<bool(const ggml_tensor * output, const ggml_tensor * input)> may_alias;
 
+    // Whether the next launch starts only once the outputs are in memory. By default it may start at once.
+    bool holds_next_launch = false;
+
     std::function<void(ggml_backend_cuda_context & ctx)> launch;
 };
 
@@ -78,6 +81,7 @@ private:
     };
 
     bool conflicts(int position, const ggml_tensor * t, bool t_is_written) const;
+    bool precedes_attention(int position) const;
     void place_q8_inputs();
 
     ggml_backend_cuda_context & ctx;

@@ -67,7 +67,6 @@ static __global__ void qkv_store(const qkv_args args) {
     const float *   src = part.src + token*part.stride_token + head*part.stride_head;
     const int32_t * pos = args.pos + qkv_axis_of(args, pair)*gridDim.y + token;
 
-    ggml_cuda_pdl_lc();
     if (!is_v) {
         ggml_cuda_prefetch_l2(part.weight + 2*pair);
     }
@@ -108,6 +107,11 @@ static __global__ void qkv_store(const qkv_args args) {
         ((half *) part.dst)[at + i0] = __float2half(x.x);
         ((half *) part.dst)[at + i1] = __float2half(x.y);
     }
+
+    // Flash attention comes next, and must not start before Q is in memory.
+    __threadfence();
+    __syncthreads();
+    ggml_cuda_pdl_lc();
 }
 
 // The nodes of a layer, in the order in which build_attn adds them.
@@ -219,6 +223,8 @@ static void qkv_match(ggml_cuda_plan & plan, const int i) {
         fusion.nodes.insert(fusion.nodes.end(), {rope, rope->src[0], rope->src[0]->src[0]});
         fusion.inputs.insert(fusion.inputs.end(), {qkv_source_of(rope), rope->src[0]->src[1]});
     }
+
+    fusion.holds_next_launch = true;
 
     fusion.may_alias = [](const ggml_tensor * output, const ggml_tensor * input) { return output->op == GGML_OP_SET_ROWS && input == output->src[2]; };
     fusion.launch    = [=](ggml_backend_cuda_context & ctx) {
