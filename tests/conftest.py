@@ -28,8 +28,22 @@ def cpu_build() -> builds.Build:
 
 
 @pytest.fixture(scope="session")
+def _draft_build() -> builds.Build:
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv(series.DRAFTS, "all")
+        return builds.ensure(cpu=True, server=True)
+
+
+@pytest.fixture
+def draft_build(_draft_build: builds.Build, monkeypatch: pytest.MonkeyPatch) -> builds.Build:
+    """The same with all drafts and llama-server. The harness sees the drafts for the length of the test."""
+    monkeypatch.setenv(series.DRAFTS, "all")
+    return _draft_build
+
+
+@pytest.fixture(scope="session")
 def gpu_build() -> builds.Build:
-    """The same for this machine's GPU. Only for tests with the `gpu` marker."""
+    """The real series, built for this machine's GPU. Only for tests with the `gpu` marker."""
     return builds.ensure()
 
 
@@ -152,6 +166,7 @@ def miniature(tmp_path: Path, monkeypatch: pytest.MonkeyPatch) -> Miniature:
     project = Miniature(place / "project", place / "upstream", place / "home")
     monkeypatch.setenv("GGML_KERNELS_HOME", str(project.home))
     monkeypatch.setenv("GIT_CONFIG_GLOBAL", os.devnull)
+    monkeypatch.delenv(series.DRAFTS, raising=False)
 
     def write(folder: Path, files: dict[str, str]) -> None:
         for name, text in files.items():

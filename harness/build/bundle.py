@@ -5,6 +5,7 @@ import io
 import json
 import lzma
 import re
+import shlex
 import tarfile
 import tempfile
 import time
@@ -20,7 +21,7 @@ from harness import paths, process
 from harness.build import builds, native
 from harness.build.builds import Build
 from harness.errors import UserError
-from harness.source import gguf_py
+from harness.source import gguf_py, series
 
 FOLDER = "ggml-kernels"
 """The one folder to which a bundle unpacks."""
@@ -35,6 +36,7 @@ set -eu
 here=$(CDPATH= cd -- "$(dirname -- "$0")" && pwd)
 python=${PYTHON:-python3}
 export PYTHONPATH="$here:$here/python${PYTHONPATH:+:$PYTHONPATH}" PYTHONSAFEPATH=1
+export GGML_KERNELS_DRAFTS=@DRAFTS@
 if ! "$python" -c 'import sys, importlib.util as u
 sys.exit(sys.version_info < (3, 11) or not all(map(u.find_spec, ("numpy", "scipy", "matplotlib"))))'; then
     echo "error: this bundle needs Python 3.11 or later with numpy, scipy and matplotlib. Set PYTHON to one." >&2
@@ -166,7 +168,8 @@ def write(output: Path, carried: dict[str, Build]) -> None:
             archive.split_here()
     _add_python(archive)
     archive.add(paths.BUNDLE_MANIFEST, json.dumps({name: build.info for name, build in carried.items()}).encode())
-    archive.add("run.sh", _RUN_SCRIPT.encode(), executable=True)
+    script = _RUN_SCRIPT.replace("@DRAFTS@", shlex.quote(series.chosen_drafts()))
+    archive.add("run.sh", script.encode(), executable=True)
     packed = archive.compressed()
     paths.require_space(output, len(packed))
     with paths.atomic_write(output) as partial:

@@ -33,7 +33,7 @@ def find() -> Path:
 
 
 def add(pool: Pool, program: Path, series: Series, patches: Sequence[Patch], arm: Arm) -> None:
-    """Add each tool for each patch that has kernels and cases, and a trace to show that the tools had those to look at."""
+    """Add each tool for each patch with kernels and cases, and a trace to show that the tools had those to look at."""
     filters = [word for patch in series.patches for name in patch.kernels for word in ("--kernel-name", f"kns={name}")]
     for patch in patches:
         if not (patch.kernels and patch.ops):

@@ -1,5 +1,7 @@
 """The entry point: gathers the commands, and turns failures into one message and an exit status."""
 
+import importlib
+import pkgutil
 import signal
 import sys
 from types import FrameType
@@ -7,8 +9,7 @@ from typing import NoReturn
 
 import typer
 
-from harness import process
-from harness.cli import build, check, measure, model, report, source
+from harness import cli, process
 from harness.console import note
 from harness.errors import HarnessError, UserError
 
@@ -21,8 +22,9 @@ def create_app() -> typer.Typer:
     def harness() -> None:
         """Apply, build, check and measure the ggml-kernels patches for llama.cpp."""
 
-    for commands in (source, build, check, measure, report, model):
-        commands.register(app)
+    for module in pkgutil.iter_modules(cli.__path__, f"{cli.__name__}."):
+        if module.name != __name__:
+            importlib.import_module(module.name).register(app)
     return app
 
 

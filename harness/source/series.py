@@ -1,10 +1,11 @@
 """patches/series.toml: the pin, and the patches in the order in which they apply."""
 
 import hashlib
+import os
 import re
 import tomllib
 from collections import Counter
-from dataclasses import MISSING, dataclass, fields
+from dataclasses import MISSING, dataclass, fields, replace
 from pathlib import Path, PurePosixPath
 from typing import Any, TypeVar, get_args, get_origin
 
@@ -12,6 +13,9 @@ from harness import paths
 from harness.errors import UserError
 
 T = TypeVar("T", "Pin", "Patch", "Selection")
+
+DRAFTS = "GGML_KERNELS_DRAFTS"
+"""The variable that adds files of patches/drafts/ to the series: their names with commas between, or `all`."""
 
 
 @dataclass(frozen=True)
@@ -54,6 +58,8 @@ class Series:
     pin: Pin
     folders: dict[str, str]
     patches: tuple[Patch, ...]
+    drafts: tuple[Path, ...] = ()
+    """The files of patches/drafts/ from which the last patches come."""
 
     def get(self, name: str) -> Patch:
         """The patch that a user named."""
@@ -90,7 +96,7 @@ class Series:
 
     def digest(self) -> str:
         """A hash of the series and of every file that it names."""
-        files = [self.root / "patches" / "series.toml"]
+        files = [self.root / "patches" / "series.toml", *self.drafts]
         for patch in self.patches:
             files += [self.patch_path(patch), *map(self.source_path, patch.files)]
         hashes = (hashlib.sha256(read_text(file).encode()).digest() for file in files)
@@ -107,21 +113,48 @@ def read_text(path: Path) -> str:
         raise UserError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
 
 
-def load(root: Path | None = None) -> Series:
-    """Read and validate the project's series, or the one under `root`."""
+def chosen_drafts() -> str:
+    """What the user asked for in DRAFTS, if anything."""
+    return os.environ.get(DRAFTS, "").strip()
+
+
+def load(root: Path | None = None, *, drafts: str | None = None) -> Series:
+    """Read and validate the project's series, or the one under `root`. `drafts` takes the place of DRAFTS."""
     root = root or paths.data("patches").parent
     path = root / "patches" / "series.toml"
     try:
-        document = tomllib.loads(read_text(path))
-        _require_keys(document, "the file", required={"upstream", "patch"}, optional={"folders"})
-        folders = document.get("folders", {})
-        if not isinstance(folders, dict) or not all(isinstance(target, str) for target in folders.values()):
-            raise ValueError("[folders] must map names to paths")
-        pin = _record(Pin, document["upstream"], "[upstream]")
-        series = Series(root, pin, folders, _value(tuple[Patch, ...], document["patch"], "[[patch]]"))
-        _validate(series)
+        document = _document(path, required={"upstream", "patch"})
+        series = _extended(Series(root, _record(Pin, document["upstream"], "[upstream]"), {}, ()), document)
+        for path in _draft_files(root, chosen_drafts() if drafts is None else drafts):
+            series = _extended(replace(series, drafts=(*series.drafts, path)), _document(path, required={"patch"}))
     except ValueError as error:
         raise UserError(f"{path}: {error}. docs/adding-a-patch.md describes the format.") from None
+    return series
+
+
+def _draft_files(root: Path, chosen: str) -> list[Path]:
+    known = {path.stem: path for path in sorted(root.glob("patches/drafts/*.toml"))}
+    names = known.keys() if chosen == "all" else {name.strip() for name in chosen.split(",")} - {""}
+    if unknown := names - known.keys():
+        raise UserError(
+            f"{DRAFTS} names the unknown draft {min(unknown)!r}. Choose from: {', '.join([*known, 'all'])}."
+        )
+    return [path for name, path in known.items() if name in names]
+
+
+def _document(path: Path, *, required: set[str]) -> dict[str, Any]:
+    document = tomllib.loads(read_text(path))
+    _require_keys(document, "the file", required=required, optional={"folders"})
+    return document
+
+
+def _extended(series: Series, document: dict[str, Any]) -> Series:
+    folders = document.get("folders", {})
+    if not isinstance(folders, dict) or not all(isinstance(target, str) for target in folders.values()):
+        raise ValueError("[folders] must map names to paths")
+    patches = _value(tuple[Patch, ...], document["patch"], "[[patch]]")
+    series = replace(series, folders=series.folders | folders, patches=series.patches + patches)
+    _validate(series)
     return series
 
 

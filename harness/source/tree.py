@@ -8,7 +8,7 @@ from harness.console import note
 from harness.errors import UserError
 from harness.source import commits, download
 from harness.source.checkout import APPLIED, Checkout, GitError
-from harness.source.series import Pin, Series, load
+from harness.source.series import Pin, Series, chosen_drafts, load
 
 KEEP_EDITS = "commit them (`git commit --fixup` names their patch) and run `harness export`"
 
@@ -18,10 +18,13 @@ _TREE_BYTES = 500_000_000
 
 
 def location(*, base: bool) -> Path:
-    """Where the stock or the patched tree is, or will be. Its builds lie beside it."""
+    """Where the stock or the patched tree is, or will be. Its builds lie beside it.
+
+    A series with drafts has a tree of its own, so that trying them costs the plain series no rebuild.
+    """
     if paths.bundle_root():
         raise UserError("a bundle carries binaries but no source tree. Run this command in a checkout of ggml-kernels.")
-    return paths.home() / "trees" / ("base" if base else "patched") / "llama.cpp"
+    return paths.home() / "trees" / ("base" if base else "drafts" if chosen_drafts() else "patched") / "llama.cpp"
 
 
 def _fetch_pin(checkout: Checkout, pin: Pin, upstream: str | None) -> None:

@@ -94,10 +94,10 @@ def commands(group, words=("harness",)):
 
 
 def test_the_manual_has_every_command_with_exactly_its_flags():
-    manual = (paths.PACKAGE.parent / "docs/commands.md").read_text()
+    manual = "".join(page.read_text() for page in paths.PACKAGE.parent.glob("docs/*.md")) + "#"
     documented = {
         name: {flag for row in re.findall(r"^\| (`-.*?) \|", section, re.M) for flag in re.findall(r"`(-[\w-]+)", row)}
-        for name, section in re.findall(r"^### `(.*?)`\n(.*?)(?=^##)", manual, re.M | re.S)
+        for name, section in re.findall(r"^##+ `(harness .*?)`\n(.*?)(?=^#)", manual, re.M | re.S)
     }
     assert documented == {
         name: {flag for parameter in command.params for flag in parameter.opts if flag.startswith("-")}

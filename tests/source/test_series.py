@@ -2,7 +2,7 @@ import pytest
 
 from harness import paths
 from harness.errors import UserError
-from harness.source import series
+from harness.source import series, tree
 
 
 def names(patches):
@@ -57,8 +57,30 @@ def test_a_mistake_is_named(miniature, old, new, message):
         miniature.series()
 
 
+def test_drafts_join_the_series_only_when_asked_for(miniature, monkeypatch):
+    for name, text in {
+        "a": '[folders]\nd = "docs"\n[[patch]]\nname = "three"\ndepends = ["one"]\nfiles = ["d/x.md"]\n',
+        "b": '[[patch]]\nname = "four"\n',
+    }.items():
+        paths.write_if_changed(miniature.root / f"patches/drafts/{name}.toml", text.encode())
+    plain = tree.location(base=False)
+    assert names(miniature.series().patches) == ["base", "one", "two"]
+    for chosen, added in {"b": ["four"], "b, a": ["three", "four"], "all": ["three", "four"]}.items():
+        monkeypatch.setenv(series.DRAFTS, chosen)
+        assert names(miniature.series().patches) == ["base", "one", "two", *added]
+    assert miniature.series().tree_path("d/x.md") == "docs/x.md"
+    assert tree.location(base=False) != plain
+
+    miniature.edit(miniature.root / "patches/drafts/b.toml", "four", "two")
+    with pytest.raises(UserError, match=r"b.toml: the patch 'two' is listed twice"):
+        miniature.series()
+    monkeypatch.setenv(series.DRAFTS, "c")
+    with pytest.raises(UserError, match=r"unknown draft 'c'.*a, b, all"):
+        miniature.series()
+
+
 def test_every_file_of_the_real_series_has_an_owner():
-    real = series.load()
+    real = series.load(drafts="all")
     owned = {real.source_path(file) for patch in real.patches for file in patch.files}
     assert {path for path in paths.data("ggml_kernels").rglob("*") if path.is_file()} == owned
     assert set(paths.data("patches").glob("*.patch")) == set(map(real.patch_path, real.patches))
