@@ -94,7 +94,7 @@ class Experiment:
 
     def _record(self, job: Job, row: OpRow | ModelRow) -> Row:
         if isinstance(row, OpRow):
-            record = Row(row.name, job.suite, _digest(asdict(row.case)), job.samples)
+            record = Row(row.name, job.suite, _digest(asdict(row.case, dict_factory=_what_runs)), job.samples)
         else:
             file = self._models[row.model]
             definition = _digest([file.path.name, file.path.stat().st_size, row.test.name])
@@ -200,6 +200,11 @@ def _threads(count: int) -> Iterator[ThreadPoolExecutor]:
         yield pool
     finally:
         pool.shutdown(cancel_futures=True)
+
+
+def _what_runs(items: list[tuple[str, object]]) -> dict[str, object]:
+    """`read` only counts bytes, so it is no part of a row's definition."""
+    return {key: value for key, value in items if key != "read"}
 
 
 def _digest(value: object) -> str:

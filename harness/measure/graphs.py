@@ -3,18 +3,26 @@
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
+from harness.measure import fills
+
 Value = int | float | str
+TorchCall = list[Value | dict[str, Value]]
+"""A function's name, then its arguments: the names of inputs, numbers, and tables of keyword arguments."""
 
 
 @dataclass(frozen=True)
 class Input:
-    """Each timed copy has its own activations and weights. All copies read one `shared` weight."""
+    """Each timed copy has its own activations and weights. All copies read one `shared` weight.
+
+    `read` is the share of its bytes that a kernel has to read.
+    """
 
     name: str
     shape: list[int | str]
     type: str = "f32"
     role: Literal["activation", "weight", "shared"] = "activation"
-    fill: Literal["normal", "signs", "constant"] = "normal"
+    fill: str = "normal"
+    read: float = 1.0
 
     @property
     def sizes(self) -> list[int]:
@@ -55,7 +63,14 @@ class GraphSpec:
                 raise ValueError(f"the size {value!r} needs a positive whole number")
             return resolved
 
-        inputs = [replace(i, shape=list(map(size, i.shape)), type=str(resolve(i.type))) for i in self.inputs]
+        def bound(leaf: Input) -> Input:
+            if (fill := str(resolve(leaf.fill))) not in fills.KINDS:
+                raise ValueError(f"the fill {fill!r} of {leaf.name!r} is none of: {', '.join(fills.KINDS)}")
+            if not 0 < leaf.read <= 1:
+                raise ValueError(f"`read` of {leaf.name!r} must be above 0 and at most 1")
+            return replace(leaf, shape=list(map(size, leaf.shape)), type=str(resolve(leaf.type)), fill=fill)
+
+        inputs = list(map(bound, self.inputs))
         nodes = [replace(node, args=list(map(resolve, node.args))) for node in self.nodes]
         known = {tensor.name for tensor in inputs}
         for node in nodes:
@@ -67,9 +82,9 @@ class GraphSpec:
 
 @dataclass(frozen=True)
 class OpCase:
-    """A bound graph to time. `torch` is the name of an equivalent PyTorch function, then the inputs that it takes."""
+    """A bound graph to time. `torch` is its equivalent in PyTorch."""
 
     name: str
     graph: GraphSpec
     max_copies: int
-    torch: list[str] = field(default_factory=list)
+    torch: TorchCall = field(default_factory=list)

@@ -1,26 +1,23 @@
 """The process that times op rows on one arm."""
 
 import sys
-from functools import cache
+from functools import lru_cache
 from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 
-from harness.measure import timing
+from harness.measure import fills, timing
 from harness.measure.ggml import Backend, GgmlError, Graph, Tensor
 from harness.measure.graphs import GraphSpec, OpCase
 
-_PATTERN_SHAPE = (16, 4096)
-_PATTERN_REPEATS = 32
 # Repeated, this byte is a small positive number in every floating-point type.
 _CONSTANT_BYTE = 0x3C
 
 
-@cache
-def _pattern(backend: Backend, type: str, fill: str) -> NDArray[np.uint8]:
-    values = np.random.default_rng(0).standard_normal(_PATTERN_SHAPE, np.float32)
-    return np.tile(backend.encode(type, np.sign(values) if fill == "signs" else values), _PATTERN_REPEATS)
+@lru_cache(8)
+def _pattern(backend: Backend, type: str, fill: str, row_length: int) -> NDArray[np.uint8]:
+    return backend.encode(type, fills.pattern(fill, row_length))
 
 
 def add_copy(graph: Graph, spec: GraphSpec, first: dict[str, Tensor] | None = None) -> dict[str, Tensor]:
@@ -43,7 +40,8 @@ def _fill(backend: Backend, graph: Graph, spec: GraphSpec, copies: list[dict[str
         if leaf.fill == "constant":
             graph.memset(first, _CONSTANT_BYTE)
         else:
-            graph.tile(first, _pattern(backend, leaf.type, leaf.fill))
+            row_length = leaf.sizes[0] if leaf.fill in fills.ORDERED else 0
+            graph.tile(first, _pattern(backend, leaf.type, leaf.fill, row_length))
         if leaf.role != "shared":
             for other in others:
                 graph.copy(first, other)
@@ -53,8 +51,8 @@ def _run(backend: Backend, case: OpCase, timed: bool) -> timing.Timing:
     spec = case.graph
     with backend.graph(case.max_copies * (len(spec.inputs) + len(spec.nodes))) as graph:
         first = add_copy(graph, spec)
-        moved = [leaf.name for leaf in spec.inputs if leaf.role != "shared"] + spec.outputs
-        nbytes = sum(first[name].nbytes for name in moved)
+        nbytes = sum(round(leaf.read * first[leaf.name].nbytes) for leaf in spec.inputs if leaf.role != "shared")
+        nbytes += sum(first[name].nbytes for name in spec.outputs)
         count = timing.count_copies(case, nbytes) if timed else 1
         copies = [first] + [add_copy(graph, spec, first) for _ in range(count - 1)]
         graph.allocate([copy[name] for copy in copies for name in spec.outputs])

@@ -8,7 +8,7 @@ from typing import TypeVar
 
 from harness import paths
 from harness.errors import UserError
-from harness.measure.graphs import GraphSpec, OpCase, Value
+from harness.measure.graphs import GraphSpec, OpCase, TorchCall, Value
 from harness.measure.model_source import ModelSource
 from harness.measure.records import structure
 
@@ -82,7 +82,7 @@ class _OpEntry(Expectation):
     graph: str
     cases: list[dict[str, Value]]
     max_copies: int = MAX_COPIES
-    torch: list[str] = field(default_factory=list)
+    torch: TorchCall = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -139,7 +139,27 @@ def _op_row(entry: _OpEntry, parameters: dict[str, Value]) -> OpRow:
         raise ValueError(f"the name {entry.name!r} uses {error}, which is no parameter") from None
     if entry.max_copies < 1:
         raise ValueError(f"{name!r} needs at least one copy")
-    return OpRow(OpCase(name, graph.bind(parameters), entry.max_copies, entry.torch), _expectation(entry))
+    torch = _torch_call(entry.torch, graph, graph.defaults | parameters)
+    return OpRow(OpCase(name, graph.bind(parameters), entry.max_copies, torch), _expectation(entry))
+
+
+def _torch_call(call: TorchCall, graph: GraphSpec, parameters: dict[str, Value]) -> TorchCall:
+    """The call with its parameters replaced by values."""
+
+    def resolve(value: Value) -> Value:
+        if not isinstance(value, str) or any(leaf.name == value for leaf in graph.inputs):
+            return value
+        if value not in parameters:
+            raise ValueError(f"`torch` passes {value!r}, which is no parameter or input")
+        return parameters[value]
+
+    if call and not isinstance(call[0], str):
+        raise ValueError("`torch` must start with the name of a function")
+    arguments = (
+        {key: resolve(value) for key, value in argument.items()} if isinstance(argument, dict) else resolve(argument)
+        for argument in call[1:]
+    )
+    return [*call[:1], *arguments]
 
 
 def _expectation(entry: Expectation) -> Expectation:

@@ -1,33 +1,43 @@
 """The process that times PyTorch's equivalents of op rows, in the same way as ggml's."""
 
+import math
+from typing import Any
+
 import torch
 
-from harness.measure import timing
-from harness.measure.graphs import Input, OpCase
+from harness.measure import fills, timing
+from harness.measure.graphs import Input, OpCase, TorchCall, Value
 
-_DTYPES = {"f32": torch.float32, "f16": torch.float16}
+_DTYPES = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}
 
 
-def _random(leaf: Input) -> torch.Tensor:
-    return torch.randn(leaf.sizes[::-1], dtype=_DTYPES[leaf.type], device="cuda")
+def filled(leaf: Input, device: str) -> torch.Tensor:
+    pattern = torch.from_numpy(fills.pattern(leaf.fill, leaf.sizes[0])).flatten().to(device, _DTYPES[leaf.type])
+    count = math.prod(leaf.sizes)
+    return pattern[:count].repeat(math.ceil(count / len(pattern)))[:count].view(leaf.sizes[::-1])
+
+
+def call(equivalent: TorchCall, tensors: dict[str, torch.Tensor]) -> tuple[torch.Tensor, ...]:
+    """The outputs of a row's equivalent."""
+
+    def argument(value: Value) -> Any:
+        return tensors.get(value, value) if isinstance(value, str) else value
+
+    name, *arguments = equivalent
+    keywords = {key: argument(value) for table in arguments if isinstance(table, dict) for key, value in table.items()}
+    outputs = getattr(torch, str(name))(*(argument(a) for a in arguments if not isinstance(a, dict)), **keywords)
+    return tuple(outputs) if isinstance(outputs, tuple) else (outputs,)
 
 
 def _run(case: OpCase) -> timing.Timing:
-    name, *arguments = case.torch
-    function = getattr(torch, name)
-    inputs = {leaf.name: leaf for leaf in case.graph.inputs}
-    leaves = [inputs[argument] for argument in arguments]
-    first = [_random(leaf) for leaf in leaves]
-    own = [leaf.role != "shared" for leaf in leaves]
+    first = {leaf.name: filled(leaf, "cuda") for leaf in case.graph.inputs}
+    own = [leaf.name for leaf in case.graph.inputs if leaf.role != "shared"]
     # This first call also sets up the libraries, which a capture cannot do.
-    nbytes = function(*first).nbytes + sum(tensor.nbytes for tensor, mine in zip(first, own, strict=True) if mine)
-    copies = [
-        [tensor.clone() if mine else tensor for tensor, mine in zip(first, own, strict=True)]
-        for _ in range(timing.count_copies(case, nbytes))
-    ]
+    nbytes = sum(tensor.nbytes for tensor in (*call(case.torch, first), *(first[name] for name in own)))
+    copies = [first | {name: first[name].clone() for name in own} for _ in range(timing.count_copies(case, nbytes))]
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
-        outputs = [function(*copy) for copy in copies]
+        outputs = [call(case.torch, copy) for copy in copies]
 
     def replay(times: int) -> None:
         for _ in range(times):

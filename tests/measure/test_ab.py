@@ -112,7 +112,7 @@ def test_the_stock_build_must_land_on_the_pins_paths(rig, only, ns, status):
 def test_a_crash_keeps_the_samples_and_a_resumed_run_adds_the_rest(rig):
     rig.script(crash_at=4)
     assert rig.ab() == 1
-    assert "illegal memory access" in rig.out
+    assert rig.out.count("illegal memory access") == rig.err.count("illegal memory access") == 1
     assert counts(rig) == {"legacy": 1, "patched": 2}
     assert rig.ab("--resume") == 0
     assert counts(rig) == {"legacy": 4, "patched": 4}

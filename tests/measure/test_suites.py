@@ -43,6 +43,8 @@ def test_a_suite_with_a_bom_and_crlf_loads(bench):
         (OP.replace("matvec", "absent"), "absent.toml"),
         (OP.replace("}]", "}, { rows = 8, n = 128 }]"), "same name"),
         (OP + 'expects = { matvec = ["matvec_3bit"] }', "expects 'matvec_3bit'"),
+        (OP + 'torch = ["topk", "x", "k"]', "passes 'k'"),
+        (OP + "torch = [1]", "name of a function"),
         ('samples = 2\n[[model]]\nmodels = ["tiny"]\ntests = ["pp8x2"]', "not of the form"),
     ],
 )
