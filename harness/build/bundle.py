@@ -102,8 +102,8 @@ def _xz(data: memoryview) -> bytes:
 
 
 def _binaries(folder: Path) -> set[Path]:
-    """The tools and backends that the harness runs, and the libraries of this build that they load."""
-    names = [*builds.TOOLS, native.DECODE_LOGITS, native.TRACE_LIBRARY, "libggml-cpu.so", _CUDA_BACKEND]
+    """The tools and backends that the harness runs, where the build has them, and the libraries that they load."""
+    names = [*builds.TOOLS, "llama-server", native.DECODE_LOGITS, native.TRACE_LIBRARY, "libggml-cpu.so", _CUDA_BACKEND]
     found: set[Path] = set()
     while names:
         file = (folder / names.pop()).resolve()

@@ -1,0 +1,1 @@
+"""Transformed attention: NumPy references, the evaluation against exact attention, and quality in a real model."""

@@ -1,0 +1,136 @@
+"""The result file of `harness eval`: every trial of every setting, failures included."""
+
+import json
+import math
+import statistics
+from dataclasses import asdict, astuple, dataclass, field
+from itertools import groupby
+from pathlib import Path
+
+from harness import paths
+from harness.errors import UserError
+from harness.measure.records import structure
+from harness.measure.result import Conditions
+
+KIND = "attention-eval"
+FORMAT = 1
+EXACT = "exact"
+"""The name of the row, and of the version, that is upstream's flash attention."""
+
+
+@dataclass(frozen=True)
+class Shape:
+    """n rows of d channels, reduced to n2 of d2. With None, each version takes its default."""
+
+    n: int
+    d: int
+    n2: int | None = None
+    d2: int | None = None
+
+    def __str__(self) -> str:
+        return ",".join(str(size) for size in astuple(self) if size is not None)
+
+
+@dataclass(frozen=True)
+class Problem:
+    """What the settings of one ranking are given. `inputs` names a distribution or a capture."""
+
+    shape: Shape
+    queries: int
+    type: str
+    inputs: str
+
+    def __str__(self) -> str:
+        queries = "" if self.queries == self.shape.n else f", {self.queries} of the queries"
+        return f"{self.shape} {self.type} {self.inputs}{queries}"
+
+
+@dataclass(frozen=True)
+class Trial:
+    """`error` is the relative Frobenius error, or None if the output was not finite. `memory` is in bytes."""
+
+    seed: int
+    error: float | None
+    ns: float
+    memory: int
+
+    def __post_init__(self) -> None:
+        if not (0 <= (self.error or 0) < math.inf and 0 < self.ns < math.inf and self.memory > 0):
+            raise ValueError("a measurement is out of range")
+
+    @property
+    def accuracy(self) -> float:
+        return 0.0 if self.error is None else max(0.0, 1 - self.error)
+
+    @property
+    def score(self) -> float:
+        """1 / ((1 + e) x ms x MB)."""
+        return 0.0 if self.error is None else 1 / ((1 + self.error) * self.ns / 1e6 * self.memory / 1e6)
+
+
+@dataclass
+class Row:
+    """One setting on one problem. It has no trials if the op or the device `declined` it."""
+
+    problem: Problem
+    setting: str
+    version: str
+    options: dict[str, int] = field(default_factory=dict)
+    trials: list[Trial] = field(default_factory=list)
+    declined: str | None = None
+
+    @property
+    def name(self) -> str:
+        """Unique in a result, and the same in another run."""
+        return f"{self.setting}, {self.problem}"
+
+    @property
+    def accuracy(self) -> float:
+        """The mean over the trials."""
+        return statistics.fmean(trial.accuracy for trial in self.trials) if self.trials else 0.0
+
+    @property
+    def score(self) -> float:
+        """The sum over the trials."""
+        return sum(trial.score for trial in self.trials)
+
+
+@dataclass
+class Result:
+    """A row passes at a mean accuracy of `threshold`. `captures` says where each captured input came from."""
+
+    kind: str
+    format: int
+    started: str
+    conditions: Conditions
+    precheck: bool
+    threshold: float
+    captures: dict[str, str] = field(default_factory=dict)
+    rows: list[Row] = field(default_factory=list)
+
+    def passes(self, row: Row) -> bool:
+        return bool(row.trials) and row.accuracy >= self.threshold
+
+    def rankings(self) -> list[tuple[Problem, list[Row]]]:
+        """Each problem's rows, best first: those that pass, then those that fail, each by score."""
+        return [
+            (problem, sorted(rows, key=lambda row: (not self.passes(row), not row.trials, -row.score)))
+            for problem, rows in groupby(self.rows, lambda row: row.problem)
+        ]
+
+    def save(self, path: Path) -> None:
+        paths.write_if_changed(path, (json.dumps(asdict(self), indent=1) + "\n").encode())
+
+
+def load(path: Path) -> Result:
+    try:
+        document = json.loads(path.read_text(encoding="utf-8-sig"))
+        if not isinstance(document, dict) or document.get("kind") != KIND:
+            raise ValueError(f"its kind is not {KIND}")
+        if (version := document.get("format")) != FORMAT:
+            raise UserError(f"{path} has format {version}, and this harness reads {FORMAT}. Update ggml-kernels.")
+        return structure(Result, document)
+    except OSError as error:
+        raise UserError(f"cannot read {path}: {error.strerror}. Name a file that `harness eval` wrote.") from None
+    except ValueError as error:
+        raise UserError(f"{path} is damaged, or is no evaluation: {error}. Run `harness eval` again.") from None
