@@ -2,6 +2,7 @@
 
 import json
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -20,10 +21,13 @@ CUDA_BUILD_BYTES = 2_000_000_000
 _CPU_BUILD_BYTES = 500_000_000
 _OPTIONS = (
     "-DCMAKE_BUILD_TYPE=Release",
-    # These three let the binaries run on another machine, with or without a GPU.
+    # These two let the binaries run on another machine, with or without a GPU.
     "-DGGML_NATIVE=OFF",
     "-DGGML_BACKEND_DL=ON",
-    "-DCMAKE_BUILD_RPATH_USE_ORIGIN=ON",
+    # CMake's own library path for a build folder leaves the toolkit out, and takes the working directory in.
+    "-DCMAKE_BUILD_WITH_INSTALL_RPATH=ON",
+    # ggml passes over a backend that does not load, in silence.
+    "-DCMAKE_MODULE_LINKER_FLAGS_RELEASE=-Wl,--no-undefined",
     "-DLLAMA_OPENSSL=OFF",
     "-DLLAMA_USE_PREBUILT_UI=OFF",
     "-DLLAMA_BUILD_EXAMPLES=OFF",
@@ -55,13 +59,20 @@ def choose_arch(*, cpu: bool, arch: str | None) -> str | None:
     return gpu.parse_arch(arch)
 
 
+def common_options(checkout: Checkout, library_dirs: Sequence[Path] = ()) -> list[str]:
+    """CMake's options for any build. Its binaries look for libraries beside themselves, then in `library_dirs`."""
+    search = ";".join(["$ORIGIN", *map(str, library_dirs)])
+    # Both trees report the pin as their version, so that a new patch commit recompiles and relinks nothing by itself.
+    version = [f"-DLLAMA_BUILD_COMMIT={checkout.pin[:7]}", "-DLLAMA_BUILD_NUMBER=1", "-DGIT_EXE=OFF"]
+    return [*_OPTIONS, f"-DCMAKE_INSTALL_RPATH={search}", *version]
+
+
 def configured(checkout: Checkout, cuda: Toolkit | None, arch: str | None) -> BuildFolder:
     """The checkout's build folder for `arch`, or for the CPU, ready for Ninja."""
     folder = BuildFolder(checkout, f"build-sm{arch}" if cuda else "build-cpu")
     if not folder.path.exists():
         paths.require_space(folder.path, CUDA_BUILD_BYTES if cuda else _CPU_BUILD_BYTES)
-    # Both trees report the pin as their version, so that a new patch commit recompiles and relinks nothing by itself.
-    options = [*_OPTIONS, f"-DLLAMA_BUILD_COMMIT={checkout.pin[:7]}", "-DLLAMA_BUILD_NUMBER=1", "-DGIT_EXE=OFF"]
+    options = common_options(checkout, cuda.runtime_folders() if cuda else ())
     if cuda:
         options += [
             "-DGGML_CUDA=ON",
@@ -75,11 +86,17 @@ def configured(checkout: Checkout, cuda: Toolkit | None, arch: str | None) -> Bu
 
 
 def ensure(
-    *, base: bool = False, cpu: bool = False, arch: str | None = None, only: str | None = None, server: bool = False
+    *,
+    base: bool = False,
+    cpu: bool = False,
+    arch: str | None = None,
+    only: str | None = None,
+    server: bool = False,
+    targets: Sequence[str] = TOOLS,
 ) -> Build:
     """Apply and build whatever is lacking. In a bundle, return the build that it carries.
 
-    `base` is the stock pin, `only` narrows the series as in `apply`, and `server` adds llama-server to TOOLS.
+    `base` is the stock pin, `only` narrows the series as in `apply`, and `server` adds llama-server to `targets`.
     """
     arch = choose_arch(cpu=cpu, arch=arch)
     if root := paths.bundle_root():
@@ -100,7 +117,7 @@ def ensure(
             cuda.require_arch(arch)
             info |= {"cuda": cuda.version(), "cccl": cuda.cccl_version()}
         folder = configured(checkout, cuda, arch)
-        folder.build(["ggml-cpu", *(["ggml-cuda"] if cuda else []), *TOOLS, *(["llama-server"] if server else [])])
+        folder.build(["ggml-cpu", *(["ggml-cuda"] if cuda else []), *targets, *(["llama-server"] if server else [])])
         native.build_decoder(folder)
         if cuda:
             native.build_tracer(folder, cuda)

@@ -5,7 +5,7 @@ import pytest
 
 from harness.build import builds, cmake
 from harness.errors import UserError
-from harness.source import tree
+from harness.source import export, tree
 
 
 def build(project, *, base=False):
@@ -72,3 +72,15 @@ def test_each_tools_error_is_found(error):
         cmake.first_error([*noise, error, "  detail", "[3/9] Building", "b.c:1:1: error: later"])
         == f"{error}\n  detail"
     )
+
+
+def test_a_backend_that_could_not_be_loaded_fails_the_build(applied):
+    applied.edit(applied.tree / "CMakeLists.txt", "STATIC", "MODULE")
+    applied.git("commit", "-qa", "--fixup", "HEAD")
+    export.export(applied.series())
+    build(applied)
+    (applied.root / "ggml_kernels/c/two.c").write_text(
+        "int never_written(void);\nint two(void) { return never_written(); }\n"
+    )
+    with pytest.raises(UserError, match=r"undefined reference to .never_written"):
+        build(applied)
