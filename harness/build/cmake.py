@@ -90,6 +90,15 @@ class BuildFolder:
         for path, text in stamps.items():
             paths.write_if_changed(path, text.encode())
 
+    def compile_commands(self) -> list[dict[str, str]]:
+        """The `file`, `command` and `output` of each compile."""
+        return list(json.loads((self.path / "compile_commands.json").read_text(encoding="utf-8")))
+
+    def targets(self) -> list[str]:
+        """The name of everything that Ninja can make here."""
+        listing = process.output(["ninja", "-t", "targets", "all"], "run Ninja", env=self._env, cwd=self.path)
+        return [line.rpartition(": ")[0] for line in listing.splitlines()]
+
     def build(self, targets: Sequence[str]) -> None:
         """Bring the targets up to date."""
         self.run(["ninja", f"-j{jobs()}", *targets])

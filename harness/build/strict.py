@@ -1,9 +1,9 @@
-"""Compiles the CUDA files that the series adds or touches, with warnings as errors, and none of the others."""
+"""Compiles the files that the series adds or touches, with warnings as errors, and none of the others."""
 
-import json
 import re
 import shlex
 import tempfile
+from collections.abc import Collection
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -12,15 +12,31 @@ from harness.build import builds, cmake, native, toolkit
 from harness.console import note
 from harness.errors import CheckFailed
 from harness.source import commits, series, tree
+from harness.source.checkout import Checkout
 
 # What upstream's GGML_FATAL_WARNINGS adds.
 _FATAL_WARNINGS = ("-Werror", "all-warnings", "-Xcompiler=-Werror")
+_SOURCES = (".c", ".cpp", ".cu")
 
 
-def affected_sources(changed: set[Path]) -> list[Path]:
-    """The changed .cu files, and the namesake of each changed header where it has one."""
-    sources = {file.with_suffix(".cu") for file in changed if file.suffix in (".cu", ".cuh")}
-    return sorted(file for file in sources if file.exists())
+def affected_sources(changed: set[Path], built: Collection[Path]) -> list[Path]:
+    """The changed sources, and for each other changed file one of the `built` sources that includes it, if any does."""
+    sources = {file for file in changed if file.suffix in _SOURCES and file.exists()}
+    texts = {file: file.read_bytes() for file in built if file.exists()}
+    for header in sorted(changed - sources):
+        include = re.compile(rb'#include "(\S*/)?%s"' % re.escape(header.name.encode()))
+        if users := [file for file, text in texts.items() if include.search(text)]:
+            sources.add(min(users, key=lambda file: (file.stem != header.stem, file not in sources, file)))
+    return sorted(sources)
+
+
+def _compile(source: Path, words: list[str], where: str) -> None:
+    note(f"compiling {source.name} for {where}")
+    with tempfile.TemporaryDirectory(prefix="ggml-kernels-") as scratch:
+        words[words.index("-o") + 1] = "object.o"
+        compiled = process.run(words, cwd=Path(scratch))
+    if compiled.returncode != 0:
+        raise CheckFailed(f"{source.name} fails for {where}:\n{cmake.first_error(compiled.stderr.splitlines())}")
 
 
 def compile_one(source: Path, command: str, arch: str) -> None:
@@ -29,34 +45,48 @@ def compile_one(source: Path, command: str, arch: str) -> None:
         re.sub(r"(compute|sm)_\d+[af]?", rf"\1_{arch}", word) if word.startswith("--generate-code") else word
         for word in shlex.split(command)
     ]
-    note(f"compiling {source.name} for sm_{arch}")
-    with tempfile.TemporaryDirectory(prefix="ggml-kernels-") as scratch:
-        words[words.index("-o") + 1] = "object.o"
-        compiled = process.run([*words, *_FATAL_WARNINGS], cwd=Path(scratch))
-    if compiled.returncode != 0:
-        raise CheckFailed(f"{source.name} fails for sm_{arch}:\n{cmake.first_error(compiled.stderr.splitlines())}")
+    _compile(source, [*words, *_FATAL_WARNINGS], f"sm_{arch}")
 
 
-def compile_all(archs: list[str]) -> list[Path]:
-    """Compile each affected file with the build's own flags, for each architecture, and return the files."""
-    with paths.cache_lock():
-        checkout, cuda = tree.apply(series.load()), toolkit.ensure()
-        for arch in archs:
-            cuda.require_arch(arch)
-        folder = builds.configured(checkout, cuda, archs[-1])
-        known = json.loads((folder.path / "compile_commands.json").read_text(encoding="utf-8"))
-        commands = {Path(entry["file"]): entry["command"] for entry in known}
-        changed = commits.changed_files(checkout, checkout.pin, checkout.head)
-        sources = affected_sources({checkout.path / name for name in changed})
-        if not sources:
-            raise CheckFailed("the series touches no CUDA file, so nothing was compiled.")
-        if unbuilt := [source for source in sources if source not in commands]:
-            raise CheckFailed(f"{unbuilt[0]} is not in a folder from which the CUDA backend takes its sources.")
-        native.build_tracer(folder, cuda)
-        pool = ThreadPoolExecutor(cmake.jobs())
-        try:
-            for job in [pool.submit(compile_one, file, commands[file], arch) for file in sources for arch in archs]:
-                job.result()
-        finally:
-            pool.shutdown(cancel_futures=True)
+def check_syntax(source: Path, command: str) -> None:
+    """Run the build's `command` for a host file, with warnings as errors and no code made."""
+    _compile(source, [*shlex.split(command), "-fsyntax-only", "-Werror"], "the host")
+
+
+def compile_changed(checkout: Checkout, folder: cmake.BuildFolder, archs: list[str]) -> list[Path]:
+    """Compile each affected file with the folder's own flags, CUDA for each architecture, and return the files."""
+    commands = {Path(entry["file"]): entry["command"] for entry in folder.compile_commands()}
+    changed = commits.changed_files(checkout, checkout.pin, checkout.head)
+    sources = affected_sources({checkout.path / name for name in changed}, commands)
+    if not sources:
+        raise CheckFailed("the patches touch no C, C++ or CUDA file, so nothing was compiled.")
+    if unbuilt := [source for source in sources if source not in commands]:
+        raise CheckFailed(f"{unbuilt[0]} is no part of the build. Move it, or hook it into a CMakeLists.txt.")
+    if generated := [name for name in folder.targets() if name.endswith(".h")]:
+        folder.build(generated)
+    pool = ThreadPoolExecutor(cmake.jobs())
+    try:
+        host = [pool.submit(check_syntax, file, commands[file]) for file in sources if file.suffix != ".cu"]
+        cuda = [file for file in sources if file.suffix == ".cu"]
+        for job in host + [pool.submit(compile_one, file, commands[file], arch) for file in cuda for arch in archs]:
+            job.result()
+    finally:
+        pool.shutdown(cancel_futures=True)
     return sources
+
+
+def compile_all(archs: list[str], only: str | None = None) -> list[Path]:
+    """Compile the series, or the patch `only` with its dependencies. Either way the whole series ends up applied."""
+    patches = series.load()
+    with paths.cache_lock():
+        checkout = tree.apply(patches, only=only)
+        try:
+            cuda = toolkit.ensure()
+            for arch in archs:
+                cuda.require_arch(arch)
+            folder = builds.configured(checkout, cuda, archs[-1])
+            native.build_tracer(folder, cuda)
+            return compile_changed(checkout, folder, archs)
+        finally:
+            if only:
+                tree.apply(patches)

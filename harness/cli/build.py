@@ -70,10 +70,15 @@ def lint(
     arch: Annotated[
         list[str] | None, typer.Option(metavar="SM", help="Repeat it for several. The default is 75 and 90.")
     ] = None,
+    only: Annotated[
+        str | None, typer.Option(metavar="PATCH", help="Compile this patch with its dependencies alone.")
+    ] = None,
 ) -> None:
-    """Compile the CUDA files that the series adds or touches, with warnings as errors. Needs no GPU."""
+    """Compile the files that the series adds or touches, with warnings as errors. Needs no GPU."""
     archs = [gpu.parse_arch(each) for each in arch or ("75", "90")]
-    print(f"{len(strict.compile_all(archs))} CUDA files compile with no warning for sm_{', sm_'.join(archs)}")
+    files = strict.compile_all(archs, only)
+    cuda = sum(file.suffix == ".cu" for file in files)
+    print(f"no warning in {cuda} CUDA files for sm_{', sm_'.join(archs)}, nor in {len(files) - cuda} host files")
 
 
 def doctor() -> None:
