@@ -1,11 +1,13 @@
 """What a result's samples say."""
 
 import statistics
+from collections.abc import Sequence
 from dataclasses import dataclass
 
+from harness.check.pool import CheckResult
 from harness.measure import stats
 from harness.measure.arms import LEGACY, PATCHED
-from harness.measure.result import ALL_LEGACY, STOCK, Result, Row
+from harness.measure.result import ALL_LEGACY, STOCK, Check, Result, Row
 from harness.measure.stats import Speedup
 
 
@@ -89,9 +91,13 @@ def findings(result: Result) -> list[Findings]:
     return [Findings(result, row) for row in result.rows]
 
 
+def failed_checks(checks: Sequence[Check | CheckResult]) -> list[str]:
+    return [f"check {c.name} failed in the {c.arm} arm: {c.detail}" for c in checks if not c.passed]
+
+
 def failures(result: Result) -> list[str]:
     """Everything that fails the run. Rows that share a problem share a line."""
-    found = [f"check {c.name} failed in the {c.arm} arm: {c.detail}" for c in result.checks if not c.passed]
+    found = failed_checks(result.checks)
     if not any(run.copy_bandwidth for run in result.runs):
         found += [f"the limits could not be measured: {run.limits_error}" for run in result.runs if run.limits_error]
     rows_of: dict[str, list[str]] = {}

@@ -1,24 +1,29 @@
 """The lines around a report's tables: the conditions, and what limits the figures."""
 
 import statistics
+from collections.abc import Sequence
 
-from harness.measure.result import Result
+from harness.check.pool import CheckResult
+from harness.measure.result import Check, Conditions, Result
 from harness.report.analysis import findings
 
 NO_GPU = "No GPU: this ran on the CPU. No CUDA patch was exercised, and there is no verdict on any."
 
 
-def conditions(result: Result) -> list[str]:
-    setup = result.conditions
+def machine(setup: Conditions) -> list[str]:
     build = (f"{key} {value[:12] if value.isalnum() else value}" for key, value in setup.build.items())
-    lines = [
-        f"{setup.gpu}, driver {setup.driver}" if setup.gpu else "Measured on the CPU",
-        f"Build: {', '.join(build)}",
-        f"Off in the legacy arm: {', '.join(result.flipped) or 'nothing'}",
-    ]
+    return [f"{setup.gpu}, driver {setup.driver}" if setup.gpu else "Measured on the CPU", f"Build: {', '.join(build)}"]
+
+
+def count(checks: Sequence[Check | CheckResult]) -> str:
+    passed = [check for check in checks if check.passed]
+    return f"Checks: {len(passed)} of {len(checks)} passed, {sum(check.cases for check in passed):,} cases"
+
+
+def conditions(result: Result) -> list[str]:
+    lines = [*machine(result.conditions), f"Off in the legacy arm: {', '.join(result.flipped) or 'nothing'}"]
     if result.checks:
-        passed = [check for check in result.checks if check.passed]
-        lines.append(f"Checks: {len(passed)} of {len(result.checks)} passed, {sum(c.cases for c in passed):,} cases")
+        lines.append(count(result.checks))
     limits = [(run.copy_bandwidth, run.launch_ns) for run in result.runs if run.copy_bandwidth and run.launch_ns]
     if limits:
         bandwidth, launch = map(statistics.fmean, zip(*limits, strict=True))

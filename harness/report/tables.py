@@ -11,7 +11,7 @@ from harness.measure.stats import Speedup
 from harness.models.shapes import FOLDED_SUFFIX
 from harness.report.analysis import Findings, findings
 
-_RATIO = ["Ratio", "95% interval"]
+RATIO = ["Ratio", "95% interval"]
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,7 @@ def _models(rows: list[Findings]) -> Table:
 
     return Table(
         "Models, tokens a second",
-        ["Row", "Legacy", "Patched", *_RATIO, "Verdict", "Share of a copy", "Peak GPU memory", "Patches seen"],
+        ["Row", "Legacy", "Patched", *RATIO, "Verdict", "Share of a copy", "Peak GPU memory", "Patches seen"],
         [
             [
                 f.row.name,
@@ -53,7 +53,7 @@ def _models(rows: list[Findings]) -> Table:
 def _ops(rows: list[Findings]) -> Table:
     return Table(
         "Ops, microseconds",
-        ["Row", "Legacy", "Patched", *_RATIO, "Verdict", "Share of a copy", "Limit", "PyTorch", "Patches seen"],
+        ["Row", "Legacy", "Patched", *RATIO, "Verdict", "Share of a copy", "Limit", "PyTorch", "Patches seen"],
         [
             [
                 f.row.name,
@@ -77,8 +77,8 @@ def _shares(result: Result, rows: list[Findings]) -> Table:
             step = f.speedup(arm, before)
             share = math.log(step.ratio) / math.log(whole.ratio) if step and whole and whole.low > 1 else None
             rate = _number(f.rate(arm), ",.1f")
-            against_legacy = [*_ratio(f.speedup(arm)), f.verdict(arm)]
-            lines.append([f.row.name, patch, rate, *against_legacy, *_ratio(step), _number(share, ".0%")])
+            against_legacy = [*ratio_cells(f.speedup(arm)), f.verdict(arm)]
+            lines.append([f.row.name, patch, rate, *against_legacy, *ratio_cells(step), _number(share, ".0%")])
     headers = ["Row", "Patch added", "Tokens/s", "Over legacy", "95% interval", "Verdict", "Own step", "95% interval"]
     return Table("Patches turned on one after the other", [*headers, "Share of the gain"], lines)
 
@@ -89,25 +89,25 @@ def _folding(rows: list[Findings]) -> Table:
     for (name, test), plain in by_model.items():
         if folded := by_model.get((name + FOLDED_SUFFIX, test)):
             ratios = (stats.speedup(plain.times(arm), folded.times(arm)) for arm in (LEGACY, PATCHED))
-            lines.append([plain.row.name, *(cell for ratio in ratios for cell in _ratio(ratio))])
+            lines.append([plain.row.name, *(cell for ratio in ratios for cell in ratio_cells(ratio))])
     return Table("Folded rate over unfolded rate", ["Row", "Legacy", "95% interval", "Patched", "95% interval"], lines)
 
 
 def _stock(rows: list[Findings]) -> Table:
-    lines = [[f.row.name, *_ratio(f.speedup(STOCK)), f.verdict(STOCK)] for f in rows if STOCK in f.row.samples]
-    return Table("The stock build over the pin's paths in ours", ["Row", *_RATIO, "Verdict"], lines)
+    lines = [[f.row.name, *ratio_cells(f.speedup(STOCK)), f.verdict(STOCK)] for f in rows if STOCK in f.row.samples]
+    return Table("The stock build over the pin's paths in ours", ["Row", *RATIO, "Verdict"], lines)
 
 
 def _comparison(row: Findings) -> list[str]:
     legacy, patched = row.bandwidth_share(LEGACY), row.bandwidth_share(PATCHED)
-    return [*_ratio(row.speedup()), row.verdict(), f"{legacy:.0%} to {patched:.0%}" if legacy and patched else ""]
+    return [*ratio_cells(row.speedup()), row.verdict(), f"{legacy:.0%} to {patched:.0%}" if legacy and patched else ""]
 
 
 def _patches(row: Findings) -> str:
     return (" ".join(row.patches_seen()) or "none") if PATCHED in row.row.kernels else ""
 
 
-def _ratio(speedup: Speedup | None) -> list[str]:
+def ratio_cells(speedup: Speedup | None) -> list[str]:
     return [f"{speedup.ratio:.3f}x", f"{speedup.low:.3f} to {speedup.high:.3f}"] if speedup else ["", ""]
 
 

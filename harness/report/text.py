@@ -1,10 +1,11 @@
-"""An A/B report for the terminal, as Markdown and as CSV."""
+"""A report for the terminal, as Markdown and as CSV."""
 
 import csv
 import io
 import re
 import statistics
 from collections.abc import Callable
+from dataclasses import dataclass, field
 
 from tabulate import tabulate
 
@@ -20,26 +21,50 @@ _CSV_COLUMNS = (
 )
 
 
+@dataclass(frozen=True)
+class Report:
+    """Plain text in its parts, which each format escapes in its own way."""
+
+    conditions: list[str]
+    tables: list[Table]
+    caveats: list[str] = field(default_factory=list)
+    failures: list[str] = field(default_factory=list)
+
+    def terminal(self) -> str:
+        blocks = ["\n".join(map(_printable, self.conditions)), *map(plain_table, self.tables)]
+        blocks.append("\n".join(map(_printable, self.caveats)))
+        blocks += ["\n".join(map(_printable, f"FAILED: {failure}".split("\n"))) for failure in self.failures]
+        return "\n\n".join(filter(None, blocks)) + "\n"
+
+    def markdown(self) -> str:
+        blocks = [bullets(self.conditions + self.caveats), *map(markdown_table, self.tables)]
+        if self.failures:
+            blocks.append(f"### Failed\n\n{bullets(self.failures)}")
+        return "\n\n".join(filter(None, blocks)) + "\n"
+
+
+def of(result: Result) -> Report:
+    return Report(notes.conditions(result), tables.build(result), notes.caveats(result), analysis.failures(result))
+
+
 def terminal(result: Result) -> str:
-    blocks = ["\n".join(map(_printable, notes.conditions(result))), *map(plain_table, tables.build(result))]
-    blocks.append("\n".join(map(_printable, notes.caveats(result))))
-    blocks += ["\n".join(map(_printable, f"FAILED: {failure}".split("\n"))) for failure in analysis.failures(result)]
-    return "\n\n".join(filter(None, blocks)) + "\n"
+    return of(result).terminal()
+
+
+def markdown(result: Result) -> str:
+    return of(result).markdown()
 
 
 def plain_table(table: Table) -> str:
     return f"{_printable(table.title)}\n{_tabulate(table, 'simple', _printable)}"
 
 
-def markdown(result: Result) -> str:
-    def bullets(lines: list[str]) -> str:
-        return "\n".join(f"- {_markdown_text(line)}" for line in lines)
+def markdown_table(table: Table) -> str:
+    return f"### {_markdown_text(table.title)}\n\n{_tabulate(table, 'pipe', _markdown_text)}"
 
-    blocks = [bullets(notes.conditions(result) + notes.caveats(result))]
-    blocks += [f"### {table.title}\n\n{_tabulate(table, 'pipe', _markdown_text)}" for table in tables.build(result)]
-    if failures := analysis.failures(result):
-        blocks.append(f"### Failed\n\n{bullets(failures)}")
-    return "\n\n".join(blocks) + "\n"
+
+def bullets(lines: list[str]) -> str:
+    return "\n".join(f"- {_markdown_text(line)}" for line in lines)
 
 
 def comma_separated(result: Result) -> str:

@@ -1,0 +1,40 @@
+"""The file that `harness check -o` writes, and its report."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from harness.check.pool import CheckResult
+from harness.measure.result import Check, Conditions
+from harness.report import analysis, notes
+from harness.report.tables import Table
+from harness.report.text import Report
+
+KIND = "check"
+FORMAT = 1
+
+
+@dataclass
+class CheckFile:
+    """The logits may differ from the legacy arm's by `allowance` times the pin's own CUDA-to-CPU difference."""
+
+    kind: str
+    format: int
+    conditions: Conditions
+    random_weights: bool
+    allowance: float
+    seconds: float
+    checks: list[CheckResult]
+
+
+def table(title: str, checks: Sequence[Check | CheckResult]) -> Table:
+    rows = [[c.name, c.arm, "passed" if c.passed else "FAILED", f"{c.cases:,}", c.detail] for c in checks]
+    return Table(title, ["Check", "Arm", "Result", "Cases", "Detail"], rows)
+
+
+def report(file: CheckFile) -> Report:
+    return Report(
+        notes.machine(file.conditions),
+        [table("Checks", file.checks)] if file.checks else [],
+        ["The models have random weights." if file.conditions.gpu else notes.NO_GPU],
+        analysis.failed_checks(file.checks),
+    )
