@@ -13,6 +13,9 @@ from harness.report.analysis import Findings, findings
 
 RATIO = ["Ratio", "95% interval"]
 
+_MODELS = "Models, tokens a second"
+_OPS = "Ops, microseconds"
+
 
 @dataclass(frozen=True)
 class Table:
@@ -29,18 +32,27 @@ def build(result: Result) -> list[Table]:
     return [table for table in tables if table.rows]
 
 
+def title(row: Findings) -> str:
+    """The heading of the table in which a row belongs, with the unit of its figures."""
+    return _MODELS if row.row.model else _OPS
+
+
+def figure(row: Findings, arm: str) -> str:
+    return _number(row.rate(arm), ",.1f") if row.row.model else _microseconds(row.ns(arm))
+
+
 def _models(rows: list[Findings]) -> Table:
     def memory(row: Findings) -> str:
         legacy, patched = row.peak_memory(LEGACY), row.peak_memory(PATCHED)
         return f"{patched / 2**20:,.0f} MiB, {patched / legacy:.3f}x" if legacy and patched else ""
 
     return Table(
-        "Models, tokens a second",
+        _MODELS,
         ["Row", "Legacy", "Patched", *RATIO, "Verdict", "Share of a copy", "Peak GPU memory", "Patches seen"],
         [
             [
                 f.row.name,
-                *(_number(f.rate(arm), ",.1f") for arm in (LEGACY, PATCHED)),
+                *(figure(f, arm) for arm in (LEGACY, PATCHED)),
                 *_comparison(f),
                 memory(f),
                 _patches(f),
@@ -52,12 +64,12 @@ def _models(rows: list[Findings]) -> Table:
 
 def _ops(rows: list[Findings]) -> Table:
     return Table(
-        "Ops, microseconds",
+        _OPS,
         ["Row", "Legacy", "Patched", *RATIO, "Verdict", "Share of a copy", "Limit", "PyTorch", "Patches seen"],
         [
             [
                 f.row.name,
-                *(_microseconds(f.ns(arm)) for arm in (LEGACY, PATCHED)),
+                *(figure(f, arm) for arm in (LEGACY, PATCHED)),
                 *_comparison(f),
                 *map(_microseconds, (f.limit_ns(), f.row.torch_ns)),
                 _patches(f),

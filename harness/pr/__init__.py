@@ -1,0 +1,1 @@
+"""A branch and an evidence pack for one pull request to upstream."""
