@@ -1,14 +1,14 @@
 """Upstream's `test-backend-ops`, read row by row, since its exit status alone proves little."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 from subprocess import CompletedProcess
 
 from harness import process
 from harness.check.pool import FEW_THREADS, TIMEOUT_SECONDS, Outcome, Pool
-from harness.measure.arms import Arm, device
+from harness.measure.arms import LEGACY, Arm, device
 from harness.source.series import Patch, Selection
 
 # The text of a failure comes in front of its row, on the same line.
@@ -40,13 +40,25 @@ def judge(completed: CompletedProcess[str]) -> Outcome:
     return Outcome(ran, problems, f"{unsupported} more are unsupported" if unsupported else "")
 
 
+def known_fault(completed: CompletedProcess[str]) -> Outcome:
+    """The outcome of cases that the pin may fail, or abort on. It is a failure only if they select nothing."""
+    outcome = judge(completed)
+    if not outcome.problems:
+        return Outcome(outcome.cases, [], "the pin's known fault did not show")
+    aborted = completed.returncode < 0
+    return Outcome(outcome.cases + aborted, [], f"known fault of the pin: {outcome.problems[0].splitlines()[0]}")
+
+
 def add(pool: Pool, patches: Sequence[Patch], arms: Sequence[Arm]) -> None:
-    """Give each op a process of its own, so that a name which selects nothing fails."""
+    """Give each selection its own process, so that one which selects nothing fails, and an abort stops no other."""
+    faults = [selection for patch in patches for selection in patch.faults]
     selections = [selection for patch in patches for selection in (*map(Selection, patch.ops), *patch.tests)]
-    for selection in dict.fromkeys(selections):
+    for selection in dict.fromkeys(selections + faults):
         for arm in arms:
-            pool.check(f"ops {selection.op} {selection.params}".strip(), arm.name, partial(_run, arm, selection))
+            verdict = known_fault if selection in faults and arm.name == LEGACY else judge
+            name = f"ops {selection.op} {selection.params}".strip()
+            pool.check(name, arm.name, partial(_run, arm, selection, verdict))
 
 
-def _run(arm: Arm, selection: Selection) -> Outcome:
-    return judge(process.run(command(arm, selection), env=arm.env(**FEW_THREADS), timeout=TIMEOUT_SECONDS))
+def _run(arm: Arm, selection: Selection, verdict: Callable[[CompletedProcess[str]], Outcome]) -> Outcome:
+    return verdict(process.run(command(arm, selection), env=arm.env(**FEW_THREADS), timeout=TIMEOUT_SECONDS))

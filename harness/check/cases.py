@@ -1,24 +1,31 @@
 """The seeded graphs that are compared with NumPy. Each case adds its ops to a `Mirror`, and returns its outputs."""
 
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
-from functools import lru_cache, partial
+from functools import lru_cache
 from typing import Literal
 
 import numpy as np
 
-from harness.check.mirror import Q8_BLOCK, Q8_MAX, RUNS, Array, Matrix, Mirror, Node
+from harness.check.mirror import Q8_BLOCK, Q8_MAX, RUNS, Array, Cases, Matrix, Mirror, Node, Trial
+from harness.measure.ggml import Graph
 from harness.models import hadamard, writer
 
-Builder = Callable[[Mirror, np.random.Generator], list[Node]]
-Cases = Iterator[tuple[str, Builder]]
 Stage = Literal["input", "norm", "weight", "signs", "fwht"]
 
 FWHT_WIDTHS = tuple(1 << power for power in range(6, 16))
 PIN_FWHT_LIMIT = 8192  # above this, the pin's CUDA backend has no transform and multiplies by the dense matrix
 MATVEC_CASES = 48
 STAGES: tuple[Stage, ...] = ("input", "norm", "weight", "signs", "fwht")
+
+
+def _trial(build: Callable[..., list[Node]], *args: object) -> Trial:
+    def run(graph: Graph, rng: np.random.Generator) -> float:
+        mirror = Mirror(graph)
+        return mirror.worst_error(build(*args, mirror, rng))
+
+    return run
 
 
 @lru_cache(maxsize=8)
@@ -39,8 +46,8 @@ def fwht(limit: int) -> Cases:
             return
         for type_name, signs, (rows, repeat) in itertools.product(("f32", "f16"), (False, True), _fwht_rows(width)):
             name = f"width={width} type={type_name} signs={signs} rows={rows * repeat}"
-            yield name, partial(_fwht, width, type_name, signs, rows, repeat)
-        yield f"width={width} after an op", partial(_fwht_after_op, width)
+            yield name, _trial(_fwht, width, type_name, signs, rows, repeat)
+        yield f"width={width} after an op", _trial(_fwht_after_op, width)
 
 
 def _fwht_rows(width: int) -> list[tuple[int, int]]:
@@ -73,7 +80,7 @@ def matvec() -> Cases:
             columns = index % 8 + 1
             for on_grid in (False, True):
                 name = f"type={type_name} width={width} rows={rows} columns={columns} on_grid={on_grid}"
-                yield name, partial(_matvec, type_name, width, rows, columns, on_grid)
+                yield name, _trial(_matvec, type_name, width, rows, columns, on_grid)
 
 
 def _matvec(
@@ -131,7 +138,7 @@ def graphs() -> Cases:
     """Every pattern that a fusion has to get right or leave alone, in every shape."""
     for (type_name, width, block, columns), pattern in itertools.product(_CHAIN_SHAPES, PATTERNS):
         name = f"{pattern} type={type_name} width={width} block={block} columns={columns}"
-        yield name, partial(_chain, pattern, type_name, width, block, columns)
+        yield name, _trial(_chain, pattern, type_name, width, block, columns)
 
 
 def _chain(

@@ -1,6 +1,6 @@
 """Builds a ggml graph and its float64 reference side by side, with the error that each value may have."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,6 +11,9 @@ from harness.measure.ggml import HINT_HADAMARD, Graph, Tensor
 from harness.models import hadamard
 
 Array = NDArray[Any]
+Trial = Callable[[Graph, np.random.Generator], float]
+"""Builds and runs a graph. It returns its largest error, where 1 is the tolerance."""
+Cases = Iterator[tuple[str, Trial]]
 
 # On CUDA the first run is direct, the second is captured and the rest are replays. Each has its own inputs.
 RUNS = 4

@@ -31,7 +31,7 @@ def run(
 
     with tempfile.TemporaryDirectory() as scratch, Pool() as pool:
         backend_ops.add(pool, patches, both)
-        references.add(pool, both)
+        references.add(pool, both, patches)
         if sanitizer_program:
             sanitizer.add(pool, sanitizer_program, series, patches, contest.patched)
         if level == "full" and build.cuda:

@@ -48,6 +48,8 @@ class Patch:
     suites: tuple[str, ...] = ()
     kernels: tuple[str, ...] = ()
     tests: tuple[Selection, ...] = ()
+    faults: tuple[Selection, ...] = ()
+    references: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)

@@ -71,3 +71,23 @@ def test_the_sanitizer_has_to_report_nothing(real_output: str, report: str, stat
     outcome = sanitizer.judge(ended(f"========= COMPUTE-SANITIZER\n{real_output}========= {report}\n", status))
     assert (not outcome.problems) == passes
     assert passes or report in outcome.problems[0]
+
+
+@pytest.mark.parametrize(
+    ("script", "patched_passes", "legacy_says"),
+    [
+        ("kill -ABRT $$", False, "known fault of the pin"),
+        (f'"$REAL" "$@" | sed "s/{PASSED}/{FAILED}/"', False, "known fault of the pin: ARANGE("),
+        ('exec "$REAL" "$@"', True, "the pin's known fault did not show"),
+        ('exec "$REAL" "$@" -p nothing', False, "no case ran"),
+    ],
+)
+def test_a_known_fault_is_excused_in_the_legacy_arm_alone(faulty_build, script, patched_passes, legacy_says) -> None:
+    build = faulty_build("test-backend-ops", script)
+    with Pool() as pool:
+        both = [arms.patched(build), arms.Arm(arms.LEGACY, build)]
+        backend_ops.add(pool, [Patch("p", faults=(Selection("ARANGE"),))], both)
+        patched, legacy = pool.results()
+    assert patched.passed == patched_passes
+    assert legacy.detail.startswith(legacy_says)
+    assert legacy.passed == (legacy_says != "no case ran")

@@ -6,7 +6,7 @@ import pytest
 from numpy.typing import NDArray
 
 from harness.build.builds import Build
-from harness.check import cases, references
+from harness.check import cases, references, rows
 from harness.check.pool import Pool
 from harness.measure import arms
 from harness.measure.ggml import Backend, Graph, Tensor
@@ -22,6 +22,35 @@ def test_the_cpu_backend_agrees_with_numpy(cpu_build: Build) -> None:
         references.add(pool, [arms.patched(cpu_build)])
         results = pool.results()
     assert all(result.passed and result.cases > 100 for result in results), results
+
+
+@pytest.mark.parametrize("group", rows.GROUPS)
+def test_the_cpu_ops_keep_their_promises_on_rows(backend: Backend, group: str) -> None:
+    outcome = references.compare(backend, rows.GROUPS[group](False))
+    assert (outcome.problems, outcome.cases >= rows.RANDOM_SHAPES) == ([], True)
+
+
+def test_the_cpu_top_k_fails_the_strict_order(backend: Backend) -> None:
+    unsorted = [case for case in rows.top_k(True) if case[0].startswith("k=40 ") and "fill=normal" in case[0]]
+    assert len(references.compare(backend, iter(unsorted)).problems) == len(unsorted) > 0
+
+
+@pytest.mark.parametrize("group", rows.GROUPS)
+def test_one_wrong_value_in_a_row_fails(backend: Backend, group: str, monkeypatch: pytest.MonkeyPatch) -> None:
+    def spoil(graph: Graph, tensor: Tensor) -> NDArray[Any]:
+        values = read(graph, tensor)
+        if tensor.address not in written:
+            values.flat[0] = 77 if values.flat[0] == 0 else 0
+        return values
+
+    read, write, written = Graph.read, Graph.write, set()
+    monkeypatch.setattr(Graph, "read", spoil)
+    monkeypatch.setattr(Graph, "write", lambda graph, t, values: (written.add(t.address), write(graph, t, values)))
+    for case in itertools.islice(
+        (case for case in rows.GROUPS[group](False) if "fill=normal" in case[0] or group == "tri"), 1, 3
+    ):
+        written.clear()
+        assert references.compare(backend, iter([case])).problems
 
 
 def test_one_wrong_weight_in_the_longest_rows_fails(backend: Backend, monkeypatch: pytest.MonkeyPatch) -> None:

@@ -1,0 +1,155 @@
+#pragma once
+
+// Stands in for ggml-cuda's header, so that a host compiler can build the kernels. device.cpp runs their threads.
+
+#include "ggml-impl.h"
+
+#include <algorithm>
+#include <climits>
+#include <cstring>
+#include <functional>
+#include <memory>
+
+#define __global__
+#define __device__
+#define __host__
+#define __forceinline__ inline
+#define __launch_bounds__(...)
+#define __shared__ thread_local // one block runs at a time
+#define WARP_SIZE 32
+
+struct dim3 {
+    unsigned x, y, z;
+    dim3(unsigned x = 1, unsigned y = 1, unsigned z = 1) : x(x), y(y), z(z) {}
+};
+struct uint2 { uint32_t x, y; };
+struct uint3 { uint32_t x, y, z; };
+struct float2 { float x, y; };
+struct alignas(16) uint4 { uint32_t x, y, z, w; };
+struct alignas(16) float4 { float x, y, z, w; };
+
+inline float2 make_float2(float x, float y) { return {x, y}; }
+inline float4 make_float4(float x, float y, float z, float w) { return {x, y, z, w}; }
+inline uint4  make_uint4(uint32_t x, uint32_t y, uint32_t z, uint32_t w) { return {x, y, z, w}; }
+
+using std::max;
+using std::min;
+
+inline int   __float_as_int(float x) { return __builtin_bit_cast(int, x); }
+inline float __int_as_float(int x)   { return __builtin_bit_cast(float, x); }
+
+inline int __popc(uint32_t x) { return __builtin_popcount(x); }
+inline int __ffs(uint32_t x)  { return __builtin_ffs(x); }
+
+template <typename T>
+T atomicAdd(T * p, T x) { return (*p += x) - x; }
+
+// The same range as the real one, which adds two 32-bit numbers.
+inline uint3    init_fastdiv_values(uint32_t d) { return {0, 0, d}; }
+inline uint2    fast_div_modulo(uint32_t n, uint3 d) { GGML_ASSERT(n <= INT_MAX); return {n/d.z, n % d.z}; }
+inline uint32_t fastmodulo(uint32_t n, uint3 d) { return fast_div_modulo(n, d).y; }
+
+extern dim3 threadIdx, blockIdx, blockDim;
+
+void __syncthreads();
+inline void ggml_cuda_pdl_sync() {}
+inline void ggml_cuda_pdl_lc() {}
+
+constexpr int ggml_cuda_get_physical_warp_size() { return EMULATED_WARP_SIZE; }
+
+// Waits for the whole warp, and returns what each lane gave.
+const uint64_t * emulated_exchange(uint64_t value);
+
+inline int emulated_lane() { return (threadIdx.y*blockDim.x + threadIdx.x) % EMULATED_WARP_SIZE; }
+
+template <typename T>
+T ggml_cuda_shfl(T value, int lane, int width = EMULATED_WARP_SIZE) {
+    uint64_t bits = 0;
+    memcpy(&bits, &value, sizeof(T));
+    memcpy(&value, emulated_exchange(bits) + (emulated_lane() & -width) + (lane & (width - 1)), sizeof(T));
+    return value;
+}
+
+template <typename T>
+T ggml_cuda_shfl_xor(T value, int mask) { return ggml_cuda_shfl(value, emulated_lane() ^ mask); }
+
+template <typename T>
+T ggml_cuda_shfl_up(T value, int delta) { return ggml_cuda_shfl(value, emulated_lane() - (emulated_lane() >= delta ? delta : 0)); }
+
+// Folds the first n lanes of the warp.
+template <typename T>
+T emulated_sum(T value, int n) {
+    uint64_t bits = 0;
+    memcpy(&bits, &value, sizeof(T));
+    const uint64_t * lanes = emulated_exchange(bits);
+
+    T sum = 0;
+    for (int i = 0; i < n; ++i) {
+        memcpy(&value, lanes + i, sizeof(T));
+        sum += value;
+    }
+    return sum;
+}
+
+template <int width, typename T>
+T warp_reduce_sum(T x) { static_assert(width == EMULATED_WARP_SIZE); return emulated_sum(x, width); }
+
+template <typename T, int width>
+T warp_prefix_inclusive_sum(T x) { static_assert(width == EMULATED_WARP_SIZE); return emulated_sum(x, emulated_lane() + 1); }
+
+inline int ggml_cuda_any(int x) { return emulated_sum<int>(x != 0, EMULATED_WARP_SIZE); }
+
+using cudaStream_t = void *;
+
+struct ggml_backend_cuda_context {
+    int device = 0;
+    int pool() { return 0; }
+    cudaStream_t stream() { return nullptr; }
+};
+
+struct ggml_cuda_device_info {
+    struct { int warp_size = EMULATED_WARP_SIZE; } devices[1];
+};
+inline ggml_cuda_device_info ggml_cuda_info() { return {}; }
+
+// Memory that starts as junk, and whose end must stay so.
+struct emulated_memory {
+    static constexpr int junk  = 0xa5;
+    static constexpr int guard = 4096;
+
+    static void fill(char * data, size_t size) { memset(data, junk, size + guard); }
+    static void check(const char * data, size_t size) {
+        GGML_ASSERT(std::count(data + size, data + size + guard, (char) junk) == guard && "a write beyond the allocation");
+    }
+};
+
+template <typename T>
+struct ggml_cuda_pool_alloc {
+    std::unique_ptr<char[]> data;
+    size_t size = 0;
+
+    explicit ggml_cuda_pool_alloc(int) {}
+    ggml_cuda_pool_alloc(int, size_t n) { alloc(n); }
+    ~ggml_cuda_pool_alloc() { if (data) { emulated_memory::check(data.get(), size); } }
+
+    void alloc(size_t n) {
+        size = n*sizeof(T);
+        data.reset(new char[size + emulated_memory::guard]);
+        emulated_memory::fill(data.get(), size);
+    }
+    T * get() { return (T *) data.get(); }
+};
+
+struct ggml_cuda_kernel_launch_params {
+    dim3 grid, block;
+    size_t nbytes_shared;
+
+    ggml_cuda_kernel_launch_params(dim3 grid, dim3 block, size_t nbytes_shared, cudaStream_t) : grid(grid), block(block), nbytes_shared(nbytes_shared) {}
+};
+
+void emulated_launch(const ggml_cuda_kernel_launch_params & params, const std::function<void()> & thread);
+
+template <typename Kernel, typename... Args>
+void ggml_cuda_kernel_launch(Kernel kernel, const ggml_cuda_kernel_launch_params & params, Args... args) {
+    emulated_launch(params, [&] { kernel(args...); });
+}

@@ -1,0 +1,132 @@
+// Runs a kernel's threads as coroutines, and puts the kernels in place of the CPU's ops when this library is preloaded.
+// Blocks run last to first, and between two barriers the warps run one at a time in a random order, so a missing barrier shows.
+
+#include "common.cuh"
+
+#include "argmax-rows.cuh"
+#include "cumsum-rows.cuh"
+#include "ggml-cpu-impl.h"
+#include "top-k-rows.cuh"
+#include "tri-rows.cuh"
+
+#include <csetjmp>
+#include <dlfcn.h>
+#include <numeric>
+#include <random>
+#include <ucontext.h>
+
+static constexpr int    MAX_THREADS = 1024;
+static constexpr size_t MAX_SHARED  = 46*1024;
+static constexpr size_t STACK_BYTES = 32*1024;
+
+dim3 threadIdx, blockIdx, blockDim;
+
+thread_local unsigned long long top_k_entries[(MAX_SHARED + emulated_memory::guard)/8];
+
+enum class waits { for_warp, for_block, at_end };
+
+struct coroutine {
+    jmp_buf resume;
+    waits   state;
+    int     exchanges;
+    char *  stack = nullptr;
+};
+
+static coroutine threads[MAX_THREADS];
+static uint64_t  exchanged[2][MAX_THREADS];
+static jmp_buf   scheduler;
+static int       current;
+
+static const std::function<void()> * kernel;
+
+// swapcontext makes a system call, so it only starts a coroutine.
+static void yield(const waits state) {
+    threads[current].state = state;
+    if (!_setjmp(threads[current].resume)) {
+        _longjmp(scheduler, 1);
+    }
+}
+
+static void thread_main() {
+    for (;;) {
+        (*kernel)();
+        yield(waits::at_end);
+    }
+}
+
+static void resume(const int index) {
+    current   = index;
+    threadIdx = dim3(index % blockDim.x, index/blockDim.x, 0);
+    if (_setjmp(scheduler)) {
+        return;
+    }
+    if (threads[current].stack) {
+        _longjmp(threads[current].resume, 1);
+    }
+    static ucontext_t context;
+    getcontext(&context);
+    context.uc_stack.ss_sp   = threads[current].stack = new char[STACK_BYTES];
+    context.uc_stack.ss_size = STACK_BYTES;
+    makecontext(&context, thread_main, 0);
+    setcontext(&context);
+}
+
+void __syncthreads() {
+    yield(waits::for_block);
+}
+
+const uint64_t * emulated_exchange(const uint64_t value) {
+    uint64_t * slots = exchanged[threads[current].exchanges++ % 2];
+    slots[current] = value;
+    yield(waits::for_warp);
+    return slots + current - current % EMULATED_WARP_SIZE;
+}
+
+// Runs a warp to its next barrier. Returns false if it has ended.
+static bool run_warp(const int first) {
+    do {
+        for (int i = first; i < first + EMULATED_WARP_SIZE; ++i) {
+            resume(i);
+            GGML_ASSERT(threads[i].state == threads[first].state && "the lanes of a warp parted at a shuffle or a barrier");
+        }
+    } while (threads[first].state == waits::for_warp);
+    return threads[first].state == waits::for_block;
+}
+
+void emulated_launch(const ggml_cuda_kernel_launch_params & params, const std::function<void()> & thread) {
+    static std::mt19937 rng;
+
+    const int n_threads = params.block.x*params.block.y;
+    GGML_ASSERT(n_threads > 0 && n_threads <= MAX_THREADS && n_threads % EMULATED_WARP_SIZE == 0 && params.block.z == 1);
+    GGML_ASSERT(params.grid.x > 0 && params.grid.x <= INT_MAX && params.grid.y*params.grid.z == 1 && params.nbytes_shared <= MAX_SHARED);
+
+    kernel   = &thread;
+    blockDim = params.block;
+    for (blockIdx = dim3(params.grid.x, 0, 0); blockIdx.x-- > 0;) {
+        emulated_memory::fill((char *) top_k_entries, params.nbytes_shared);
+        std::for_each_n(threads, n_threads, [](coroutine & t) { t.exchanges = 0; });
+
+        std::vector<int> warps(n_threads/EMULATED_WARP_SIZE);
+        std::iota(warps.begin(), warps.end(), 0);
+        while (!warps.empty()) {
+            std::shuffle(warps.begin(), warps.end(), rng);
+            warps.erase(std::remove_if(warps.begin(), warps.end(), [](int warp) { return !run_warp(warp*EMULATED_WARP_SIZE); }), warps.end());
+        }
+        emulated_memory::check((char *) top_k_entries, params.nbytes_shared);
+    }
+}
+
+// test-backend-ops gets its expected values from the CPU's own op, by use_ref.
+#define EMULATE(op)                                                                                        \
+    extern "C" void ggml_compute_forward_##op(const ggml_compute_params * params, ggml_tensor * dst) {     \
+        if (params->use_ref) {                                                                             \
+            ((decltype(&ggml_compute_forward_##op)) dlsym(RTLD_NEXT, __func__))(params, dst);              \
+        } else if (ggml_backend_cuda_context ctx; params->ith == 0) {                                      \
+            GGML_ASSERT(ggml_cuda_##op##_rows(ctx, dst));                                                  \
+        }                                                                                                  \
+    }
+
+EMULATE(argmax)
+EMULATE(cumsum)
+EMULATE(top_k)
+EMULATE(tri)
