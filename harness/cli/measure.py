@@ -11,7 +11,7 @@ from harness.build import builds, gpu
 from harness.cli.report import Format, show
 from harness.console import note
 from harness.errors import UserError
-from harness.measure import ab, arms, plan, profile, result
+from harness.measure import ab, arms, plan, profile, result, server
 from harness.measure.model_source import ModelSource
 from harness.measure.programs import Programs
 from harness.report import profile as profile_tables
@@ -20,7 +20,7 @@ from harness.source import series
 
 RESULTS = Path("results")
 
-Only = Annotated[str | None, typer.Option(metavar="PATCH", help="Flip this patch's toggle alone.")]
+Only = Annotated[list[str] | None, typer.Option(metavar="PATCH", help="Flip this patch's toggle alone. Repeatable.")]
 Timeout = Annotated[float, typer.Option(min=0.1, max=1e6, metavar="SECONDS", help="When to stop a process that hangs.")]
 _MODEL = typer.Option("--model", "-m", metavar="MODEL", help="A GGUF file, or a shape such as 9b-folded.")
 
@@ -43,17 +43,16 @@ def ab_command(
     if not legacy:
         raise UserError("say what to compare the patches with: `harness ab --legacy`.")
     if shares and only:
-        raise UserError("--shares turns on every patch in turn, and --only flips one. Pass one of them.")
+        raise UserError("--shares turns on every patch in turn, and --only flips some. Pass one of them.")
     patches, card = series.load(), gpu.detect()
-    if only:
-        arms.toggle_of(patches, only)
+    only = _toggled(patches, only)
     selection = plan.Selection(suite or [], only, ModelSource.parse(model) if model else None, rows, samples)
     jobs = plan.jobs(selection, patches, gpu=card is not None)
     path = _result_path(output, resume)
     earlier = result.load(path) if resume else None
     with paths.cache_lock():
-        build = builds.ensure()
-        lineup = plan.line_up(build, builds.ensure(base=True) if base else None, patches, only=only, shares=shares)
+        build, stock = _build(jobs, base=False), _build(jobs, base=True) if base else None
+        lineup = plan.line_up(build, stock, patches, only=only, shares=shares)
         outcome = ab.new_result(lineup, patches, card, only)
         if earlier:
             earlier.absorb(outcome)
@@ -65,6 +64,21 @@ def ab_command(
             raise
     note(f"wrote {path}")
     show(outcome, Format.TABLE)
+
+
+def _toggled(patches: series.Series, only: list[str] | None) -> list[str]:
+    for patch in only or []:
+        arms.toggle_of(patches, patch)
+    return only or []
+
+
+def _build(jobs: list[plan.Job], *, base: bool) -> builds.Build:
+    if not plan.needs_server(jobs):
+        return builds.ensure(base=base)
+    build = builds.ensure(base=base, server=True)
+    if not (build.bin / server.PROGRAM).is_file():
+        raise UserError(f"this bundle carries no {server.PROGRAM}. Run `harness build`, then pack it again.")
+    return build
 
 
 def _result_path(output: Path | None, resume: bool) -> Path:
@@ -88,15 +102,14 @@ def profile_command(
 ) -> None:
     """Show each kernel's launches and share of a decode step, in the legacy and the patched arm."""
     patches, source = series.load(), ModelSource.parse(model)
-    if only:
-        arms.toggle_of(patches, only)
+    only = _toggled(patches, only)
     card = gpu.detect()
     if card is None:
         raise UserError("a profile needs an NVIDIA GPU, and none is visible. `harness doctor` shows what is missing.")
     with paths.cache_lock():
         build, file = builds.ensure(), source.fetch()
         print(f"{source.name}{' (random weights)' if file.random_weights else ''} on {card.name}")
-        for arm in (arms.legacy(build, patches, only), arms.patched(build)):
+        for arm in (arms.legacy(build, patches, *only), arms.patched(build)):
             note(f"tracing the {arm.name} arm")
             steps = profile.decode_steps(Programs(arm, timeout), file.path, dependent_launch=False)
             print(f"\n{text.plain_table(profile_tables.kernels(arm.name, steps, instances=instances))}")

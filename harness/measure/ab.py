@@ -3,7 +3,7 @@
 import hashlib
 import statistics
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, nullcontext
 from dataclasses import asdict
@@ -28,13 +28,14 @@ _MAX_TRACES_AT_ONCE = 10
 _TRACE_BYTES = 6 << 30
 
 
-def new_result(lineup: Lineup, series: Series, gpu: Gpu | None, only: str | None) -> Result:
+def new_result(lineup: Lineup, series: Series, gpu: Gpu | None, only: Sequence[str]) -> Result:
     """A result with this run's conditions, and no rows yet."""
     name, driver = (gpu.name, gpu.driver) if gpu else (None, None)
     off = lineup.legacy.patches_off(series)
+    named = ",".join(patch.name for patch in series.patches if patch.name in only) or None
     return Result(
         FORMAT,
-        Conditions(name, driver, lineup.patched.build.info, only, arms.inherited_variables()),
+        Conditions(name, driver, lineup.patched.build.info, named, arms.inherited_variables()),
         flipped={patch.name: list(patch.kernels) for patch in series.patches if patch.name in off and patch.toggle},
         steps=[arm.name for arm in lineup.steps],
         arms={arm.name: ArmRecord(arm.toggles, arm.build.info) for arm in lineup.all},
@@ -87,7 +88,9 @@ class Experiment:
         with _threads(max(1, len(sources))) as pool:
             files = pool.map(ModelSource.fetch, sources)
             if check and not self._result.checks:
-                only = self._result.conditions.only
+                # Several patches get the checks of the whole series.
+                named = self._result.conditions.only
+                only = None if named and "," in named else named
                 outcomes = runner.run(self._lineup.patched.build, self._series, only=only, level="quick")
                 self._result.checks = [Check(o.name, o.arm, o.passed, o.cases, o.detail) for o in outcomes]
             self._models = dict(zip(sources, files, strict=True))
@@ -97,7 +100,8 @@ class Experiment:
             record = Row(row.name, job.suite, _digest(asdict(row.case, dict_factory=_what_runs)), job.samples)
         else:
             file = self._models[row.model]
-            definition = _digest([file.path.name, file.path.stat().st_size, row.test.name])
+            serving = [row.test.serving] if row.test.serving else []
+            definition = _digest([file.path.name, file.path.stat().st_size, row.test.name, *serving])
             model = Model(row.model.name, row.test.name, file.random_weights)
             # A prompt is not bound by memory, and several sequences share each read of the weights.
             nbytes = None if row.test.prompt or row.test.sequences else file.bytes_a_token
@@ -203,8 +207,8 @@ def _threads(count: int) -> Iterator[ThreadPoolExecutor]:
 
 
 def _what_runs(items: list[tuple[str, object]]) -> dict[str, object]:
-    """`read` only counts bytes, so it is no part of a row's definition."""
-    return {key: value for key, value in items if key != "read"}
+    """A row's definition, without `read`, which only counts bytes, and without `values` that it does not have."""
+    return {key: value for key, value in items if key != "read" and (key, value) != ("values", [])}
 
 
 def _digest(value: object) -> str:

@@ -37,9 +37,10 @@ def patched(build: Build) -> Arm:
     return Arm(PATCHED, build)
 
 
-def legacy(build: Build, series: Series, only: str | None = None) -> Arm:
-    """The pin's paths in the patched binary: for every patch, or for `only` and its dependents."""
-    return Arm(LEGACY, build, dict.fromkeys([toggle_of(series, only)] if only else _toggles(series).values(), "1"))
+def legacy(build: Build, series: Series, *only: str | None) -> Arm:
+    """The pin's paths in the patched binary: for every patch, or for `only` those and their dependents."""
+    toggles = [toggle_of(series, patch) for patch in only if patch]
+    return Arm(LEGACY, build, dict.fromkeys(toggles or _toggles(series).values(), "1"))
 
 
 def toggle_of(series: Series, patch: str) -> str:

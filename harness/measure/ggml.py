@@ -85,7 +85,9 @@ class Backend:
 
     def invoke(self, name: str, *args: object, returns: Any = None) -> Any:
         """Call `ggml_<name>`. A Python float is passed as a C float, and an int as any integer."""
-        function = getattr(self._library, f"ggml_{name}")
+        function = getattr(self._library, f"ggml_{name}", None)
+        if function is None:
+            raise GgmlError(f"this build has no ggml_{name}")
         function.restype = returns
         return function(*map(_to_c, args))
 

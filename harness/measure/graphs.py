@@ -14,7 +14,7 @@ TorchCall = list[Value | dict[str, Value]]
 class Input:
     """Each timed copy has its own activations and weights. All copies read one `shared` weight.
 
-    `read` is the share of its bytes that a kernel has to read.
+    `read` is the share of its bytes that a kernel has to read. `values`, if any, are repeated in place of a `fill`.
     """
 
     name: str
@@ -23,6 +23,7 @@ class Input:
     role: Literal["activation", "weight", "shared"] = "activation"
     fill: str = "normal"
     read: float = 1.0
+    values: list[Value] = field(default_factory=list)
 
     @property
     def sizes(self) -> list[int]:
@@ -68,7 +69,11 @@ class GraphSpec:
                 raise ValueError(f"the fill {fill!r} of {leaf.name!r} is none of: {', '.join(fills.KINDS)}")
             if not 0 < leaf.read <= 1:
                 raise ValueError(f"`read` of {leaf.name!r} must be above 0 and at most 1")
-            return replace(leaf, shape=list(map(size, leaf.shape)), type=str(resolve(leaf.type)), fill=fill)
+            row = list(map(resolve, leaf.values))
+            if unknown := [value for value in row if isinstance(value, str)]:
+                raise ValueError(f"the value {unknown[0]!r} of {leaf.name!r} is no parameter or number")
+            shape = list(map(size, leaf.shape))
+            return replace(leaf, shape=shape, type=str(resolve(leaf.type)), fill=fill, values=row)
 
         inputs = list(map(bound, self.inputs))
         nodes = [replace(node, args=list(map(resolve, node.args))) for node in self.nodes]

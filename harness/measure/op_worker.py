@@ -37,7 +37,9 @@ def add_copy(graph: Graph, spec: GraphSpec, first: dict[str, Tensor] | None = No
 def _fill(backend: Backend, graph: Graph, spec: GraphSpec, copies: list[dict[str, Tensor]]) -> None:
     for leaf in spec.inputs:
         first, *others = (copy[leaf.name] for copy in copies)
-        if leaf.fill == "constant":
+        if leaf.values:
+            graph.tile(first, backend.encode(leaf.type, np.array(leaf.values)))
+        elif leaf.fill == "constant":
             graph.memset(first, _CONSTANT_BYTE)
         else:
             row_length = leaf.sizes[0] if leaf.fill in fills.ORDERED else 0

@@ -19,7 +19,7 @@ CPU_SUITE = "smoke"
 @dataclass(frozen=True)
 class Selection:
     suites: list[str] = field(default_factory=list)
-    only: str | None = None
+    only: list[str] = field(default_factory=list)
     model: ModelSource | None = None
     rows: str | None = None
     samples: int | None = None
@@ -64,12 +64,12 @@ class Lineup:
         return [arm for arm in self.all if arm not in self.steps or (isinstance(row, ModelRow) and row.shares)]
 
 
-def line_up(build: Build, stock: Build | None, series: Series, *, only: str | None, shares: bool) -> Lineup:
+def line_up(build: Build, stock: Build | None, series: Series, *, only: list[str], shares: bool) -> Lineup:
     controls = [Arm(STOCK, stock)] if stock else []
     if stock and only:
         controls.append(replace(arms.legacy(build, series), name=ALL_LEGACY))
     steps = arms.steps(build, series) if shares else []
-    return Lineup(arms.legacy(build, series, only), arms.patched(build), steps, controls)
+    return Lineup(arms.legacy(build, series, *only), arms.patched(build), steps, controls)
 
 
 def jobs(selection: Selection, series: Series, *, gpu: bool) -> list[Job]:
@@ -100,9 +100,13 @@ def jobs(selection: Selection, series: Series, *, gpu: bool) -> list[Job]:
     return list(grouped.values())
 
 
+def needs_server(jobs: list[Job]) -> bool:
+    return any(row.test.serving for job in jobs for row in job.tests)
+
+
 def _suites(selection: Selection, series: Series) -> list[Suite]:
-    of_patch = series.get(selection.only).suites if selection.only else ()
-    if names := selection.suites or of_patch:
+    of_patches = [name for patch in selection.only for name in series.get(patch).suites]
+    if names := selection.suites or of_patches:
         return [suites.load(name) for name in names]
     return [suite for suite in map(suites.load, suites.names()) if suite.default]
 

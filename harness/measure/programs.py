@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 from harness import paths, process
 from harness.build.native import DECODE_LOGITS
 from harness.errors import CheckFailed
-from harness.measure import trace
+from harness.measure import server, trace
 from harness.measure.arms import Arm, device
 from harness.measure.graphs import OpCase
 from harness.measure.suites import Test
@@ -48,6 +48,8 @@ class Programs:
 
     def time_model(self, model: Path, tests: Sequence[Test]) -> list[list[float]]:
         """Nanoseconds a token, in each repetition of each test. A test of several sequences comes alone."""
+        if tests[0].serving:
+            return [self._serve(model, tests[0], [tests[0].length] * _REPETITIONS, self.arm.env())[1:]]
         if sequences := tests[0].sequences:
             command = self._decode_logits(model, sequences, WARM_UP_STEPS + tests[0].length)
             return self._run(command, lambda line: [ns / sequences for ns in line["step_ns"][WARM_UP_STEPS:]], 1)
@@ -60,7 +62,12 @@ class Programs:
     def trace_model(
         self, model: Path, test: Test, steps: int = WARM_UP_STEPS, env: dict[str, str] | None = None
     ) -> list[Launch]:
-        """The launches of a whole prompt, or of `steps` decode steps, or of the last step of several sequences."""
+        """The launches of a whole prompt, or of `steps` decode steps, or of the last step of several sequences.
+
+        A server's are those of its whole life.
+        """
+        if test.serving:
+            return trace.record(lambda variables: self._serve(model, test, [steps], variables), self.arm)
         if test.sequences:
             launches = trace.kernels(self._decode_logits(model, test.sequences, steps), self.arm, timeout=self.timeout)
             # The prompts that come first may launch kernels that the steps do not.
@@ -68,6 +75,13 @@ class Programs:
         prompts, generations = ([test.length], []) if test.prompt else ([], [steps])
         command = [*self._llama_bench(model, prompts, generations, 1), "--no-warmup"]
         return trace.kernels(command, self.arm, env=env, timeout=self.timeout)
+
+    def _serve(self, model: Path, test: Test, lengths: list[int], env: dict[str, str]) -> list[float]:
+        """Nanoseconds a token in each of the requests to one server, which are for so many tokens a slot."""
+        assert test.serving and test.sequences
+        command = server.command(self.arm.build, model, test.sequences, test.length, test.serving)
+        with server.running(command, test.sequences, env, self.timeout) as running:
+            return [running.generate(test.serving, tokens) for tokens in lengths]
 
     def _request(self, cases: Sequence[OpCase], *, timed: bool) -> str:
         return json.dumps(asdict(Request(str(self.arm.build.bin), device(self.arm.build), list(cases), timed)))

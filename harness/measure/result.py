@@ -19,7 +19,10 @@ ALL_LEGACY = "all legacy"
 
 @dataclass
 class Conditions:
-    """What must be equal for samples to be pooled. `gpu` is None when the CPU was measured."""
+    """What must be equal for samples to be pooled. `gpu` is None when the CPU was measured.
+
+    `only` holds the patches that `--only` named, in series order, with commas between.
+    """
 
     gpu: str | None
     driver: str | None

@@ -28,13 +28,25 @@ class Expectation:
 
 
 @dataclass(frozen=True)
+class Serving:
+    """How llama-server samples: on the device or not, and with which fields in each request."""
+
+    backend_sampling: bool
+    request: tuple[tuple[str, Value], ...]
+
+
+@dataclass(frozen=True)
 class Test:
-    """`pp512` reads a prompt, `tg128` generates, and `tg64x4` generates for four sequences at once."""
+    """`pp512` reads a prompt, `tg128` generates, and `tg64x4` generates for four sequences at once.
+
+    With `serving`, the sequences are the slots of a server.
+    """
 
     name: str
     prompt: bool
     length: int
     sequences: int | None
+    serving: Serving | None = None
 
     @classmethod
     def parse(cls, name: str) -> "Test":
@@ -93,11 +105,22 @@ class _ModelEntry(Expectation):
 
 
 @dataclass(frozen=True)
+class _ServeEntry(Expectation):
+    models: list[str]
+    slots: list[int]
+    tokens: int
+    backend_sampling: bool = False
+    request: dict[str, Value] = field(default_factory=dict)
+    shares: bool = False
+
+
+@dataclass(frozen=True)
 class _SuiteFile:
     samples: int
     default: bool = False
     op: list[_OpEntry] = field(default_factory=list)
     model: list[_ModelEntry] = field(default_factory=list)
+    serve: list[_ServeEntry] = field(default_factory=list)
 
 
 def names() -> list[str]:
@@ -112,12 +135,9 @@ def load(name: str) -> Suite:
     try:
         rows: list[OpRow | ModelRow] = [_op_row(entry, case) for entry in file.op for case in entry.cases]
         for entry in file.model:
-            tests = list(map(Test.parse, entry.tests))
-            rows += [
-                ModelRow(ModelSource(model), test, _expectation(entry), entry.shares)
-                for model in entry.models
-                for test in tests
-            ]
+            rows += _model_rows(entry, list(map(Test.parse, entry.tests)))
+        for served in file.serve:
+            rows += _model_rows(served, [_served_test(served, slots) for slots in served.slots])
         if len({row.name for row in rows}) < len(rows):
             raise ValueError("two rows have the same name")
         if file.samples < 2:
@@ -129,6 +149,18 @@ def load(name: str) -> Suite:
 
 def load_graph(name: str) -> GraphSpec:
     return _read(GraphSpec, paths.data("bench") / "graphs" / f"{name}.toml")
+
+
+def _model_rows(entry: _ModelEntry | _ServeEntry, tests: list[Test]) -> list[ModelRow]:
+    expectation = _expectation(entry)
+    return [ModelRow(ModelSource(model), test, expectation, entry.shares) for model in entry.models for test in tests]
+
+
+def _served_test(entry: _ServeEntry, slots: int) -> Test:
+    if slots < 1 or entry.tokens < 1:
+        raise ValueError("a served row needs at least one slot and one token")
+    name = f"serve{entry.tokens}x{slots} {'-bs' if entry.backend_sampling else 'host'}"
+    return Test(name, False, entry.tokens, slots, Serving(entry.backend_sampling, tuple(sorted(entry.request.items()))))
 
 
 def _op_row(entry: _OpEntry, parameters: dict[str, Value]) -> OpRow:

@@ -12,7 +12,8 @@ _DTYPES = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}
 
 
 def filled(leaf: Input, device: str) -> torch.Tensor:
-    pattern = torch.from_numpy(fills.pattern(leaf.fill, leaf.sizes[0])).flatten().to(device, _DTYPES[leaf.type])
+    values = leaf.values or fills.pattern(leaf.fill, leaf.sizes[0])
+    pattern = torch.as_tensor(values).flatten().to(device, _DTYPES[leaf.type])
     count = math.prod(leaf.sizes)
     return pattern[:count].repeat(math.ceil(count / len(pattern)))[:count].view(leaf.sizes[::-1])
 

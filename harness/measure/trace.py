@@ -2,6 +2,7 @@
 
 import re
 import tempfile
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
 from itertools import pairwise
@@ -66,15 +67,23 @@ def kernels(
     timeout: float | None = None,
 ) -> list[Launch]:
     """Run `cmd` in an arm under CUPTI, and return its launches in the order in which they started."""
+
+    def run(variables: dict[str, str]) -> None:
+        completed = process.run(cmd, env=variables, input=input, timeout=timeout)
+        if completed.returncode != 0:
+            raise CheckFailed(process.describe_failure(completed))
+
+    return record(run, arm, env)
+
+
+def record(run: Callable[[dict[str, str]], object], arm: Arm, env: dict[str, str] | None = None) -> list[Launch]:
+    """The launches of the process that `run` starts, with the environment that it is given, and sees to its end."""
     library = arm.build.bin / TRACE_LIBRARY
     if not library.is_file():
         raise UserError(f"{library} is missing, so no kernel can be traced. `harness build` makes it.")
     with tempfile.TemporaryDirectory() as scratch:
         path = Path(scratch) / "trace.tsv"
-        variables = arm.env(**env or {}, CUDA_INJECTION64_PATH=str(library), GGML_KERNELS_TRACE=str(path))
-        completed = process.run(cmd, env=variables, input=input, timeout=timeout)
-        if completed.returncode != 0:
-            raise CheckFailed(process.describe_failure(completed))
+        run(arm.env(**env or {}, CUDA_INJECTION64_PATH=str(library), GGML_KERNELS_TRACE=str(path)))
         if not path.exists():
             raise CheckFailed(f"CUDA did not load {library}. `harness doctor` shows whether CUPTI is installed.")
         return parse(path.read_text(encoding="utf-8"))

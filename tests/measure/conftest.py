@@ -73,11 +73,15 @@ class Rig:
     def script(self, build: str = "patched", **behaviour: object) -> None:
         folder = self.folder / build
         folder.mkdir(exist_ok=True)
-        source = Path(__file__).with_name("fake_llama_bench.py").read_text()
-        (folder / "llama-bench").write_text(f"#!{sys.executable} -S\n{source}")
-        (folder / "llama-bench").chmod(0o755)
+        for program in ("bench", "server"):
+            source = Path(__file__).with_name(f"fake_llama_{program}.py").read_text()
+            (folder / f"llama-{program}").write_text(f"#!{sys.executable} -S\n{source}")
+            (folder / f"llama-{program}").chmod(0o755)
         (folder / TRACE_LIBRARY).touch()
         (folder / "behaviour.json").write_text(json.dumps(behaviour))
+
+    def build(self, base: bool = False, server: bool = False) -> Build:
+        return Build(self.folder / ("stock" if base else "patched"), True, self.info)
 
     def harness(self, *args: str) -> int:
         with pytest.raises(SystemExit) as ending:
@@ -106,9 +110,7 @@ def rig(tmp_path, monkeypatch, capsys, patches, bench) -> Rig:
     monkeypatch.setenv("GGML_KERNELS_HOME", str(tmp_path / "cache"))
     monkeypatch.setattr(series, "load", lambda: patches)
     monkeypatch.setattr(gpu, "detect", lambda: gpu.Gpu("Scripted GPU", "90", "580", 80 << 30))
-    monkeypatch.setattr(
-        builds, "ensure", lambda base=False: Build(rig.folder / ("stock" if base else "patched"), True, rig.info)
-    )
+    monkeypatch.setattr(builds, "ensure", rig.build)
     monkeypatch.setattr(runner, "run", lambda *args, **options: rig.checks)
     monkeypatch.setattr(limits, "measure", lambda programs: (2e12, 900.0))
     monkeypatch.setattr(ModelSource, "fetch", lambda source: ModelFile(Path(__file__), True, 2_000_000_000))

@@ -73,6 +73,14 @@ def test_the_callers_toggles_do_not_reach_an_arm(rig, monkeypatch):
     assert list(rig.result().flipped) == ["fwht", "prep"]
 
 
+def test_several_patches_flip_together_in_whatever_order_they_are_named(rig):
+    assert rig.ab("--only", "prep", "--only", "matvec", "--samples", "2") == 0
+    assert rig.ab("--only", "matvec", "--only", "prep", "--samples", "3", "--resume") == 0
+    assert set(rig.calls()) == {"matvec+prep", "none"}
+    assert rig.result().conditions.only == "matvec,prep"
+    assert rig.ab("--only", "matvec", "--resume") == 2
+
+
 def test_a_silent_fallback_to_the_cpu_fails(rig):
     rig.script(backends="CPU")
     assert rig.ab() == 1
@@ -159,7 +167,7 @@ def test_runs_of_one_build_merge_and_others_do_not(rig):
     [
         (["--suite", "nope"], "unknown suite 'nope'"),
         (["--only", "nope"], "unknown patch 'nope'"),
-        (["--only", "base"], "no toggle"),
+        (["--only", "fwht", "--only", "base"], "no toggle"),
         (["--only", "fwht", "--shares"], "Pass one of them"),
         (["--rows", "("], "not a regular expression"),
         (["--rows", "nothing"], "no row is selected"),
