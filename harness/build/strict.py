@@ -75,17 +75,26 @@ def compile_changed(checkout: Checkout, folder: cmake.BuildFolder, archs: list[s
     return sources
 
 
+def _configured(checkout: Checkout, archs: list[str]) -> cmake.BuildFolder:
+    cuda = toolkit.ensure()
+    for arch in archs:
+        cuda.require_arch(arch)
+    return builds.configured(checkout, cuda, archs[-1])
+
+
+def compile_head(checkout: Checkout, archs: list[str]) -> list[Path]:
+    """Compile what the checkout's commits change in the pin."""
+    return compile_changed(checkout, _configured(checkout, archs), archs)
+
+
 def compile_all(archs: list[str], only: str | None = None) -> list[Path]:
     """Compile the series, or the patch `only` with its dependencies. Either way the whole series ends up applied."""
     patches = series.load()
     with paths.cache_lock():
         checkout = tree.apply(patches, only=only)
         try:
-            cuda = toolkit.ensure()
-            for arch in archs:
-                cuda.require_arch(arch)
-            folder = builds.configured(checkout, cuda, archs[-1])
-            native.build_tracer(folder, cuda)
+            folder = _configured(checkout, archs)
+            native.build_tracer(folder, toolkit.ensure())
             return compile_changed(checkout, folder, archs)
         finally:
             if only:

@@ -12,6 +12,7 @@ from harness.build import bundle as bundling
 from harness.build.doctor import examine
 from harness.console import note
 from harness.errors import CheckFailed, UserError
+from harness.pr.lint import compile_fixes
 from harness.source import tree
 
 Arch = Annotated[
@@ -73,10 +74,11 @@ def lint(
     only: Annotated[
         str | None, typer.Option(metavar="PATCH", help="Compile this patch with its dependencies alone.")
     ] = None,
+    fixes: Annotated[bool, typer.Option("--fixes", help="Compile each fix of patches/fixes/ instead.")] = False,
 ) -> None:
     """Compile the files that the series adds or touches, with warnings as errors. Needs no GPU."""
     archs = [gpu.parse_arch(each) for each in arch or ("75", "90")]
-    files = strict.compile_all(archs, only)
+    files = compile_fixes(archs, only) if fixes else strict.compile_all(archs, only)
     cuda = sum(file.suffix == ".cu" for file in files)
     print(f"no warning in {cuda} CUDA files for sm_{', sm_'.join(archs)}, nor in {len(files) - cuda} host files")
 

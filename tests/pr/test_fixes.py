@@ -1,7 +1,8 @@
 import pytest
 
 from harness import paths
-from harness.pr import branch, fixes, rules
+from harness.errors import UserError
+from harness.pr import branch, fixes, lint, rules
 from harness.pr.sections import Status
 from harness.source import commits, series
 
@@ -82,3 +83,9 @@ def test_the_real_fixes_apply_to_the_pin_and_keep_the_rules():
         assert [
             rule for rule in rules.check(made, since=made.pin, has_cases=False) if rule.status is Status.FAILED
         ] == []
+
+
+def test_lint_names_the_fixes_when_one_is_unknown(add_fix):
+    add_fix(DIVIDE, case(-3, -1))
+    with pytest.raises(UserError, match=r"no fix named 'even'\. Its fixes are: odd"):
+        lint.compile_fixes(["90"], "even")
