@@ -2,7 +2,9 @@
 
 import re
 import tomllib
+from collections.abc import Iterator
 from dataclasses import dataclass, field
+from itertools import product
 from pathlib import Path
 from typing import TypeVar
 
@@ -92,7 +94,7 @@ class Suite:
 class _OpEntry(Expectation):
     name: str
     graph: str
-    cases: list[dict[str, Value]]
+    cases: list[dict[str, Value | list[Value]]]
     max_copies: int = MAX_COPIES
     torch: TorchCall = field(default_factory=list)
 
@@ -133,7 +135,7 @@ def load(name: str) -> Suite:
     path = paths.data("bench") / f"{name}.toml"
     file = _read(_SuiteFile, path)
     try:
-        rows: list[OpRow | ModelRow] = [_op_row(entry, case) for entry in file.op for case in entry.cases]
+        rows: list[OpRow | ModelRow] = [_op_row(entry, case) for entry in file.op for case in _cases(entry)]
         for entry in file.model:
             rows += _model_rows(entry, list(map(Test.parse, entry.tests)))
         for served in file.serve:
@@ -161,6 +163,15 @@ def _served_test(entry: _ServeEntry, slots: int) -> Test:
         raise ValueError("a served row needs at least one slot and one token")
     name = f"serve{entry.tokens}x{slots} {'-bs' if entry.backend_sampling else 'host'}"
     return Test(name, False, entry.tokens, slots, Serving(entry.backend_sampling, tuple(sorted(entry.request.items()))))
+
+
+def _cases(entry: _OpEntry) -> Iterator[dict[str, Value]]:
+    """A case with lists stands for every combination of their values."""
+    for case in entry.cases:
+        if [] in case.values():
+            raise ValueError(f"a case of {entry.name!r} has an empty list")
+        for values in product(*(value if isinstance(value, list) else [value] for value in case.values())):
+            yield dict(zip(case, values, strict=True))
 
 
 def _op_row(entry: _OpEntry, parameters: dict[str, Value]) -> OpRow:

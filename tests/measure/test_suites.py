@@ -11,7 +11,7 @@ OP = 'samples = 2\n[[op]]\nname = "é {rows}"\ngraph = "matvec"\ncases = [{ rows
 
 @pytest.mark.parametrize("name", suites.names())
 def test_each_suite_agrees_with_the_series_and_the_shapes(name):
-    rows, patches = suites.load(name).rows, series.load()
+    rows, patches = suites.load(name).rows, series.load(drafts="all")
     assert rows
     for row in rows:
         proof.validate(row.name, row.expectation, patches)
@@ -20,9 +20,14 @@ def test_each_suite_agrees_with_the_series_and_the_shapes(name):
 
 
 def test_each_patch_has_a_row_for_its_kernels_in_its_suites():
-    for patch in series.load().patches:
+    for patch in series.load(drafts="all").patches:
         rows = [row for name in patch.suites for row in suites.load(name).rows]
         assert any(patch.name in row.expectation.expects for row in rows) == bool(patch.kernels), patch.name
+
+
+def test_lists_in_a_case_are_crossed(bench):
+    (bench / "mine.toml").write_text(OP.replace("{rows}", "{rows}x{n}").replace("8, n = 64", "[8, 9], n = [64, 128]"))
+    assert [row.name for row in suites.load("mine").rows] == ["é 8x64", "é 8x128", "é 9x64", "é 9x128"]
 
 
 def test_a_suite_with_a_bom_and_crlf_loads(bench):
@@ -39,6 +44,7 @@ def test_a_suite_with_a_bom_and_crlf_loads(bench):
         ("samples = 1", "at least 2"),
         (OP + "expect = {}", "expect"),
         (OP.replace(", n = 64", ""), "the size 'n'"),
+        (OP.replace("64", "[]"), "empty list"),
         (OP.replace("{rows}", "{width}"), "width"),
         (OP.replace("matvec", "absent"), "absent.toml"),
         (OP.replace("}]", "}, { rows = 8, n = 128 }]"), "same name"),
