@@ -94,6 +94,12 @@ class Checkout:
         """A git command on this checkout, for a user to paste."""
         return f"git -C {shlex.quote(str(self.path))} {arguments}"
 
+    def copy_to(self, path: Path) -> "Checkout":
+        """A new checkout with this one's commits and HEAD, and no files yet."""
+        # Git clones a shallow repository by packing it anew, which takes many times as long.
+        shutil.copytree(self.path / ".git", path / ".git", ignore=shutil.ignore_patterns("index"))
+        return Checkout(path)
+
     def fetch(self, source: str, commit: str) -> None:
         """Fetch one commit. The user's git settings apply here, since a URL may need their proxy or credentials."""
         env = os.environ | self._location() | {"GIT_TERMINAL_PROMPT": "0"}
@@ -111,15 +117,19 @@ class Checkout:
                 f"To keep them, {remedy}. To set them aside: {self.command('stash --include-untracked')}"
             )
 
+    def require_exported(self, remedy: str, *harmless: str) -> None:
+        """Refuse anyone's edits and commits, unless HEAD is one of `harmless`. `remedy` says how to keep them."""
+        self.require_committed(remedy)
+        if self.head not in (self.applied, *harmless):
+            raise UserError(
+                f"{self.path} has unexported commits, which are left as they are.\n"
+                f"To keep them, {remedy}. To drop them: {self.command(f'checkout --detach {self.applied[:12]}')}"
+            )
+
     def move_to(self, commit: str, remedy: str) -> None:
         """Check `commit` out, touching only the files that differ. `remedy` says how to keep edits in the way."""
         if self.resolve("HEAD"):
-            self.require_committed(remedy)
-            if self.head not in (self.applied, commit):
-                raise UserError(
-                    f"{self.path} has unexported commits, which are left as they are.\n"
-                    f"To keep them, {remedy}. To drop them: {self.command(f'checkout --detach {self.applied[:12]}')}"
-                )
+            self.require_exported(remedy, commit)
         with process.uninterrupted():
             self.git("checkout", "--quiet", "--detach", "--no-overwrite-ignore", commit)
             self.git("update-ref", APPLIED, commit)

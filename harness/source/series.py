@@ -20,12 +20,17 @@ DRAFTS = "GGML_KERNELS_DRAFTS"
 
 @dataclass(frozen=True)
 class Pin:
-    """The upstream commit, and the Python source package that carries a checkout of it in `subdir`."""
+    """The upstream commit, and its source: a Python source package with a checkout in `subdir`, or a git `url`."""
 
     commit: str
-    package: str
-    sha256: str
-    subdir: str
+    package: str = ""
+    sha256: str = ""
+    subdir: str = ""
+    url: str = ""
+
+    def __post_init__(self) -> None:
+        if {bool(self.package), bool(self.sha256), bool(self.subdir)} != {not self.url}:
+            raise ValueError("[upstream] must have either 'url', or all of 'package', 'sha256' and 'subdir'")
 
 
 @dataclass(frozen=True)

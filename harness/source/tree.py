@@ -1,6 +1,5 @@
 """The stock and the patched checkout in the cache."""
 
-import shutil
 from pathlib import Path
 
 from harness import paths
@@ -11,10 +10,10 @@ from harness.source.checkout import APPLIED, Checkout, GitError
 from harness.source.series import Pin, Series, chosen_drafts, load
 
 KEEP_EDITS = "commit them (`git commit --fixup` names their patch) and run `harness export`"
+TREE_BYTES = 500_000_000
 
 _KEEP_STOCK_EDITS = "move them to the patched tree, since this one has to stay upstream's"
 _SELECTION = "ggml-kernels.only"
-_TREE_BYTES = 500_000_000
 
 
 def location(*, base: bool) -> Path:
@@ -29,8 +28,8 @@ def location(*, base: bool) -> Path:
 
 def _fetch_pin(checkout: Checkout, pin: Pin, upstream: str | None) -> None:
     if upstream is None:
-        with download.repository(pin) as unpacked:
-            _fetch_pin(checkout, pin, str(unpacked))
+        with download.repository(pin) as default:
+            _fetch_pin(checkout, pin, default)
         return
     local = Path(upstream).expanduser()
     source = str(local.resolve()) if local.exists() else upstream
@@ -49,7 +48,7 @@ def stock(pin: Pin, upstream: str | None = None) -> Checkout:
     path = location(base=True)
     with paths.cache_lock():
         if not path.exists():
-            paths.require_space(path, _TREE_BYTES)
+            paths.require_space(path, TREE_BYTES)
             with paths.atomic_write(path) as partial:
                 partial.mkdir()
                 fresh = Checkout(partial)
@@ -74,11 +73,9 @@ def stock_tree() -> Path:
 def _patched(pristine: Checkout, pin: Pin) -> Checkout:
     path = location(base=False)
     if not path.exists():
-        paths.require_space(path, _TREE_BYTES)
+        paths.require_space(path, TREE_BYTES)
         with paths.atomic_write(path) as partial:
-            # Git clones a shallow repository by packing it anew, which takes many times as long.
-            shutil.copytree(pristine.path / ".git", partial / ".git", ignore=shutil.ignore_patterns("index"))
-            Checkout(partial).git("reset", "--quiet", "--hard", APPLIED)
+            pristine.copy_to(partial).git("reset", "--quiet", "--hard", APPLIED)
     checkout = Checkout(path)
     if not checkout.resolve(pin.commit):
         checkout.fetch(str(pristine.path), pin.commit)
@@ -103,3 +100,10 @@ def selection() -> str | None:
     """The `only` of the last apply."""
     path = location(base=False)
     return (Checkout(path).git("config", "--default=", _SELECTION).strip() or None) if path.exists() else None
+
+
+def require_exported() -> None:
+    """Refuse work in the patched trees that the repository does not have."""
+    for name in ("patched", "drafts"):
+        if (path := paths.home() / "trees" / name / "llama.cpp").exists():
+            Checkout(path).require_exported(KEEP_EDITS)

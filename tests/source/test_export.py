@@ -1,3 +1,6 @@
+import os
+import subprocess
+
 import pytest
 
 from harness import paths
@@ -127,6 +130,19 @@ def test_standalone_patches_give_the_same_tree_with_plain_git_am(applied, tmp_pa
     assert [path.name for path in written] == ["0001-base.patch", "0002-one.patch", "0003-two.patch"]
     applied.git("am", "-q", *written, cwd=applied.upstream)
     assert applied.git("rev-parse", "HEAD^{tree}", cwd=applied.upstream) == applied.git("rev-parse", "HEAD^{tree}")
+
+
+def test_the_real_standalone_patches_give_the_same_tree_with_plain_git_am(tmp_path, monkeypatch):
+    real = series.load()
+    with paths.cache_lock():
+        expected = tree.apply(real).git("rev-parse", "HEAD^{tree}")
+        written = export.standalone(real, tmp_path / "out")
+        clone = tree.stock(real.pin).copy_to(tmp_path / "clone")
+    clone.git("reset", "--quiet", "--hard")
+    monkeypatch.setenv("GIT_CONFIG_GLOBAL", os.devnull)
+    identity = ["-c", "user.name=A User", "-c", "user.email=user@example.org"]
+    subprocess.run(["git", *identity, "am", "--quiet", *written], cwd=clone.path, check=True)
+    assert clone.git("rev-parse", "HEAD^{tree}") == expected
 
 
 def test_the_real_series_is_in_its_stable_form():
