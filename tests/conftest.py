@@ -16,6 +16,10 @@ from harness.build import builds, gpu
 from harness.source import series, tree
 
 
+def pytest_configure() -> None:
+    os.environ.setdefault(builds.QUICK, "1")
+
+
 def pytest_runtest_setup(item: pytest.Item) -> None:
     if item.get_closest_marker("gpu") and gpu.detect() is None:
         pytest.skip("needs an NVIDIA GPU")
@@ -23,22 +27,16 @@ def pytest_runtest_setup(item: pytest.Item) -> None:
 
 @pytest.fixture(scope="session")
 def cpu_build() -> builds.Build:
-    """The real series on the real pin, built for the CPU in the user's cache."""
-    return builds.ensure(cpu=True)
+    """The real series, and the drafts that the user chose, on the real pin, built for the CPU in the user's cache."""
+    return builds.ensure(cpu=True, server=True)
 
 
 @pytest.fixture(scope="session")
-def _draft_build() -> builds.Build:
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv(series.DRAFTS, "all")
-        return builds.ensure(cpu=True, server=True)
-
-
-@pytest.fixture
-def draft_build(_draft_build: builds.Build, monkeypatch: pytest.MonkeyPatch) -> builds.Build:
-    """The same with all drafts and llama-server. The harness sees the drafts for the length of the test."""
-    monkeypatch.setenv(series.DRAFTS, "all")
-    return _draft_build
+def draft_build(request: pytest.FixtureRequest) -> builds.Build:
+    """The same, for a test of a draft."""
+    if series.load().drafts != series.load(drafts="all").drafts:
+        pytest.skip(f"needs {series.DRAFTS}=all")
+    return request.getfixturevalue("cpu_build")
 
 
 @pytest.fixture(scope="session")

@@ -17,6 +17,8 @@ from harness.source.checkout import Checkout
 
 TOOLS = ("llama-bench", "test-backend-ops", "llama-perplexity", "llama-quantize", "llama-completion")
 CUDA_BUILD_BYTES = 2_000_000_000
+NO_GPU = "found no NVIDIA GPU, so this is a CPU build; --arch builds for another machine's GPU"
+QUICK = "GGML_KERNELS_QUICK_BUILD"
 
 _CPU_BUILD_BYTES = 500_000_000
 _OPTIONS = (
@@ -32,6 +34,10 @@ _OPTIONS = (
     "-DLLAMA_USE_PREBUILT_UI=OFF",
     "-DLLAMA_BUILD_EXAMPLES=OFF",
     "-DLLAMA_BUILD_APP=OFF",
+)
+_QUICK_OPTIONS = (
+    "-DCMAKE_CXX_FLAGS_RELEASE=-Og -DNDEBUG",
+    f"-DCMAKE_PROJECT_ggml_INCLUDE={Path(__file__).with_name('quick.cmake')}",
 )
 
 
@@ -67,9 +73,14 @@ def common_options(checkout: Checkout, library_dirs: Sequence[Path] = ()) -> lis
     return [*_OPTIONS, f"-DCMAKE_INSTALL_RPATH={search}", *version]
 
 
+def _is_quick() -> bool:
+    """Whether a CPU build optimizes ggml alone, which halves its compile time."""
+    return os.environ.get(QUICK) == "1"
+
+
 def configured(checkout: Checkout, cuda: Toolkit | None, arch: str | None) -> BuildFolder:
     """The checkout's build folder for `arch`, or for the CPU, ready for Ninja."""
-    folder = BuildFolder(checkout, f"build-sm{arch}" if cuda else "build-cpu")
+    folder = BuildFolder(checkout, f"build-sm{arch}" if cuda else "build-cpu-quick" if _is_quick() else "build-cpu")
     if not folder.path.exists():
         paths.require_space(folder.path, CUDA_BUILD_BYTES if cuda else _CPU_BUILD_BYTES)
     options = common_options(checkout, cuda.runtime_folders() if cuda else ())
@@ -81,6 +92,8 @@ def configured(checkout: Checkout, cuda: Toolkit | None, arch: str | None) -> Bu
             f"-DCUDAToolkit_ROOT={cuda.root}",
             f"-DCMAKE_CUDA_COMPILER={cuda.nvcc}",
         ]
+    elif _is_quick():
+        options += _QUICK_OPTIONS
     folder.configure(options)
     return folder
 
@@ -116,6 +129,8 @@ def ensure(
             cuda = toolkit.ensure()
             cuda.require_arch(arch)
             info |= {"cuda": cuda.version(), "cccl": cuda.cccl_version()}
+        elif _is_quick():
+            info["optimized"] = "ggml alone"
         folder = configured(checkout, cuda, arch)
         folder.build(["ggml-cpu", *(["ggml-cuda"] if cuda else []), *targets, *(["llama-server"] if server else [])])
         native.build_decoder(folder)

@@ -20,7 +20,7 @@ def test_the_real_cpu_build_runs_ops_and_knows_its_source(cpu_build):
 
 def test_a_second_ensure_rewrites_nothing(cpu_build):
     before = {path: path.stat().st_mtime_ns for path in cpu_build.bin.iterdir()}
-    assert builds.ensure(cpu=True) == cpu_build
+    assert builds.ensure(cpu=True, server=True) == cpu_build
     assert {path: path.stat().st_mtime_ns for path in cpu_build.bin.iterdir()} == before
 
 
