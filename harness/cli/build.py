@@ -32,7 +32,7 @@ def build(
         note(f"building {only} and its dependencies alone, as last applied; `harness apply` restores the whole series")
     made = builds.ensure(base=base, cpu=cpu, arch=arch, only=only, server=True)
     if not made.cuda and not cpu:
-        note("found no NVIDIA GPU, so this is a CPU build; --arch builds for another machine's GPU")
+        note(builds.NO_GPU)
     print(made.bin)
 
 

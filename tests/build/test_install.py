@@ -1,0 +1,179 @@
+import json
+import os
+import shutil
+import subprocess
+import sys
+from dataclasses import replace
+
+import pytest
+
+from harness import paths
+from harness.build import builds, cpu_variant, gpu, install, payload
+from harness.errors import CheckFailed, UserError
+from harness.models import synth
+from harness.source import tree
+
+slow = pytest.mark.skipif(os.environ.get("GGML_KERNELS_SLOW_TESTS") != "1", reason="set GGML_KERNELS_SLOW_TESTS=1")
+
+# Like upstream's: tools that link a versioned library, and load a backend from their own folder.
+CMAKE_LISTS = """\
+cmake_minimum_required(VERSION 3.14)
+project(miniature C)
+set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${CMAKE_BINARY_DIR}/bin)
+set(CMAKE_LIBRARY_OUTPUT_DIRECTORY ${CMAKE_BINARY_DIR}/bin)
+add_library(llama SHARED src/one.c)
+set_target_properties(llama PROPERTIES VERSION 1.0.0 SOVERSION 1)
+add_library(ggml-cpu MODULE src/two.c)
+add_library(ggml-cuda MODULE backend.c)
+target_link_libraries(ggml-cuda ${CUDAToolkit_ROOT}/lib/libcudart.so)
+foreach(tool llama-server llama-cli llama-bench)
+    add_executable(${tool} tool.c)
+    target_link_libraries(${tool} llama dl)
+endforeach()
+"""
+TOOL = """\
+#include <dlfcn.h>
+#include <stdio.h>
+extern int one;
+int main(void) {
+    void * backend = dlopen("$ORIGIN/libggml-cuda.so", RTLD_NOW);
+    printf("%d %s", one, backend ? ((const char * (*)(void)) dlsym(backend, "device"))() : "CPU");
+}
+"""
+
+
+def output(*command, **options):
+    return subprocess.check_output(command, text=True, errors="replace", stdin=subprocess.DEVNULL, **options)
+
+
+def test_the_tools_run_with_the_cache_and_its_toolkit_deleted(applied, tmp_path, monkeypatch):
+    cuda = builds.Toolkit(applied.home / "toolkit")
+    lib = cuda.root / "lib"
+    lib.mkdir(parents=True)
+    runtime = ["cc", "-shared", "-fPIC", "-Wl,-soname,libcudart.so.99", "-o", lib / "libcudart.so.99", "-xc", "-"]
+    subprocess.run(runtime, input=b'const char * name = "CUDA0";', check=True)
+    (lib / "libcudart.so").symlink_to("libcudart.so.99")
+    checkout = tree.apply(applied.series())
+    backend = "extern const char * name;\nconst char * device(void) { return name; }\n"
+    for name, text in {"CMakeLists.txt": CMAKE_LISTS, "tool.c": TOOL, "backend.c": backend}.items():
+        (checkout.path / name).write_text(text)
+    folder = builds.configured(checkout, cuda, "90")
+    folder.build(["all"])
+    assert output(folder.path / "bin/llama-cli") == "1 CUDA0"
+
+    build = builds.Build(folder.path / "bin", True, {"arch": "90"}, cuda.runtime_folders())
+    links = install.write(tmp_path / "a préfixe", payload.gather(build, install.TOOLS))
+    shutil.rmtree(applied.home)
+    prefix = (tmp_path / "a préfixe").rename(tmp_path / "moved")
+    (tmp_path / "libc.so.6").write_text("The working directory is not searched.")
+    assert [output(prefix / "bin" / link.name, cwd=tmp_path) for link in links] == ["1 CUDA0"] * 3
+
+    monkeypatch.setattr(gpu, "detect", lambda: gpu.Gpu("H100", "90", "580", 1))
+    install.require_gpu_in_use(prefix, "90")
+    (prefix / install.FOLDER / "libcudart.so.99").unlink()
+    with pytest.raises(CheckFailed, match="do not see the H100"):
+        install.require_gpu_in_use(prefix, "90")
+
+
+@pytest.fixture
+def carried(tmp_path):
+    files = {name: tmp_path / "build" / name for name in (*install.TOOLS, "libold.so")}
+    for file in files.values():
+        paths.write_if_changed(file, b"first")
+    return payload.Payload(files, {"arch": "cpu"})
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def test_a_reinstall_replaces_its_own_files_and_keeps_the_users(carried, tmp_path):
+    prefix = tmp_path / "prefix"
+    prefix.mkdir()
+    (tmp_path / "elsewhere/deep").mkdir(parents=True)
+    (prefix / "bin").symlink_to(tmp_path / "elsewhere/deep")
+    install.write(prefix, carried)
+    (prefix / install.FOLDER / "notes.txt").write_text("mine")
+    carried.files.pop("libold.so")
+    carried.files["llama-cli"].write_text("second")
+    with (prefix / "bin/llama-cli").open() as running:
+        install.write(prefix, carried)
+        assert running.read() == "first"
+    assert (prefix / "bin/llama-cli").read_text() == "second"
+    assert {path.name for path in (prefix / install.FOLDER).iterdir()} == {
+        *install.TOOLS,
+        install.MANIFEST,
+        "notes.txt",
+    }
+
+
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [
+        ("bin/llama-server", "bin/llama-server\nMove them away"),
+        ("lib/ggml-kernels/libold.so", "libold.so\nMove them away"),
+        ("lib/ggml-kernels/installed.json", "is damaged"),
+    ],
+)
+@pytest.mark.parametrize("installed", [False, True])
+def test_a_file_that_it_did_not_write_stops_it(carried, tmp_path, name, message, installed):
+    prefix = tmp_path / "prefix"
+    if installed:
+        install.write(prefix, carried)
+    paths.write_if_changed(prefix / name, b"someone else's")
+    before = contents(prefix)
+    with pytest.raises(UserError, match=message):
+        install.write(prefix, carried)
+    assert contents(prefix) == before
+
+
+def test_a_failed_copy_leaves_the_earlier_install(carried, tmp_path):
+    install.write(tmp_path / "prefix", carried)
+    before = contents(tmp_path / "prefix")
+    carried.files["llama-cli"].write_text("second")
+    with pytest.raises(IsADirectoryError):
+        install.write(tmp_path / "prefix", replace(carried, files=carried.files | {"libnew.so": tmp_path}))
+    assert contents(tmp_path / "prefix") == before
+
+
+def test_a_bad_prefix_is_refused_before_anything_is_built(miniature):
+    refused = miniature.harness("install", "--prefix", str(miniature.root / "patches/one.patch"))
+    assert (refused.returncode, refused.stderr.count("\n")) == (2, 1)
+    assert "one.patch is not a folder" in refused.stderr
+    assert not miniature.home.exists()
+
+
+def test_the_best_cpu_variant_is_the_only_one_compiled(applied):
+    checkout = tree.apply(applied.series())
+    (checkout.path / "score.c").write_text("int ggml_backend_score(void) { return SCORE; }\n")
+    (checkout.path / "CMakeLists.txt").write_text(
+        CMAKE_LISTS.partition("add_library")[0]
+        + "".join(
+            f"add_library({name}-feats OBJECT score.c)\nadd_library({name} MODULE src/two.c)\n"
+            f"target_compile_options({name}-feats PRIVATE -fPIC -DSCORE={score})\n"
+            for name, score in {"ggml-cpu-old": 1, "ggml-cpu-right": 9, "ggml-cpu-too-new": 0}.items()
+        )
+    )
+    (built,) = cpu_variant.build(checkout)
+    assert [path.name for path in built.parent.iterdir()] == [built.name] == ["libggml-cpu-right.so"]
+
+
+def test_the_real_tools_run_from_a_prefix(cpu_build, tmp_path):
+    carried = payload.gather(cpu_build, ["llama-server", "llama-bench"])
+    install.write(tmp_path, carried)
+    model = synth.ensure("tiny")
+    command = [tmp_path / "bin/llama-bench", "-m", model, "-p", "0", "-n", "2", "-r", "1", "-t", "1", "-o", "json"]
+    assert json.loads(output(*command))[0]["avg_ts"] > 0
+    loaded = output("ldd", tmp_path / install.FOLDER / "llama-server")
+    assert f"{tmp_path / install.FOLDER}/libllama" in loaded
+    assert "not found" not in loaded
+    assert str(paths.home()) not in loaded
+
+
+@slow
+def test_the_command_installs_a_llama_cli_that_answers(tmp_path):
+    printed = output(sys.executable, "-m", "harness", "install", "--cpu", "--prefix", tmp_path)
+    assert printed.splitlines() == [str(tmp_path / "bin" / tool) for tool in install.TOOLS]
+    assert len(list((tmp_path / install.FOLDER).glob("libggml-cpu-*.so"))) == 1
+    command = [tmp_path / "bin/llama-cli", "-m", synth.ensure("tiny"), "-t", "1", "-p", "Hello", "-n", "8", "-st"]
+    assert "Generation:" in output(*command)
