@@ -155,6 +155,16 @@ class Graph:
             self._invoke("mul_mat_set_hint", node, hint)
         return node
 
+    def count_tensors(self) -> int:
+        """The tensors declared so far. One call may have made several."""
+        count = 0
+        for context in (self._weights, self._inputs, self._nodes):
+            tensor = self._invoke("get_first_tensor", context, returns=c_void_p)
+            while tensor:
+                count += 1
+                tensor = self._invoke("get_next_tensor", context, tensor, returns=c_void_p)
+        return count
+
     def allocate(self, outputs: Sequence[Tensor], *, reuse_memory: bool = False) -> None:
         """Place the graph of `outputs` on the device. With `reuse_memory`, nodes may alias as they do in a model."""
         for output in outputs:

@@ -51,7 +51,10 @@ def _fill(backend: Backend, graph: Graph, spec: GraphSpec, copies: list[dict[str
 
 def _run(backend: Backend, case: OpCase, timed: bool) -> timing.Timing:
     spec = case.graph
-    with backend.graph(case.max_copies * (len(spec.inputs) + len(spec.nodes))) as graph:
+    with backend.graph() as probe:
+        add_copy(probe, spec)
+        tensors = probe.count_tensors()
+    with backend.graph(case.max_copies * tensors) as graph:
         first = add_copy(graph, spec)
         nbytes = sum(round(leaf.read * first[leaf.name].nbytes) for leaf in spec.inputs if leaf.role != "shared")
         nbytes += sum(first[name].nbytes for name in spec.outputs)

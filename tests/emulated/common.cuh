@@ -2,13 +2,17 @@
 
 // Stands in for ggml-cuda's header, so that a host compiler can build the kernels. device.cpp runs their threads.
 
+#define GGML_COMMON_DECL_CPP
+#include "ggml-common.h"
 #include "ggml-impl.h"
 
 #include <algorithm>
 #include <climits>
+#include <cmath>
 #include <cstring>
 #include <functional>
 #include <memory>
+#include <utility>
 
 #define __global__
 #define __device__
@@ -38,11 +42,20 @@ using std::min;
 inline int   __float_as_int(float x) { return __builtin_bit_cast(int, x); }
 inline float __int_as_float(int x)   { return __builtin_bit_cast(float, x); }
 
+struct half { uint16_t bits; };
+
+inline half  __ushort_as_half(uint16_t bits) { return {bits}; }
+inline half  __float2half(float x)           { return {GGML_FP32_TO_FP16(x)}; }
+inline float __half2float(half x)            { return GGML_FP16_TO_FP32(x.bits); }
+
 inline int __popc(uint32_t x) { return __builtin_popcount(x); }
 inline int __ffs(uint32_t x)  { return __builtin_ffs(x); }
 
 template <typename T>
 T atomicAdd(T * p, T x) { return (*p += x) - x; }
+
+template <typename T>
+T atomicMax(T * p, T x) { return std::exchange(*p, max(*p, x)); }
 
 // The same range as the real one, which adds two 32-bit numbers.
 inline uint3    init_fastdiv_values(uint32_t d) { return {0, 0, d}; }
@@ -52,6 +65,7 @@ inline uint32_t fastmodulo(uint32_t n, uint3 d) { return fast_div_modulo(n, d).y
 extern dim3 threadIdx, blockIdx, blockDim;
 
 void __syncthreads();
+int  __syncthreads_or(int predicate);
 inline void ggml_cuda_pdl_sync() {}
 inline void ggml_cuda_pdl_lc() {}
 
@@ -92,12 +106,26 @@ T emulated_sum(T value, int n) {
 }
 
 template <int width, typename T>
-T warp_reduce_sum(T x) { static_assert(width == EMULATED_WARP_SIZE); return emulated_sum(x, width); }
+T warp_reduce_sum(T x) { GGML_ASSERT(width == EMULATED_WARP_SIZE); return emulated_sum(x, width); }
+
+template <int width>
+float warp_reduce_max(float x) {
+    for (int offset = width/2; offset > 0; offset /= 2) {
+        x = fmaxf(x, ggml_cuda_shfl_xor(x, offset));
+    }
+    return x;
+}
 
 template <typename T, int width>
 T warp_prefix_inclusive_sum(T x) { static_assert(width == EMULATED_WARP_SIZE); return emulated_sum(x, emulated_lane() + 1); }
 
 inline int ggml_cuda_any(int x) { return emulated_sum<int>(x != 0, EMULATED_WARP_SIZE); }
+
+// The plan's header names these, and no emulated kernel uses them.
+#define MATRIX_ROW_PADDING 512
+struct char4 { int8_t x, y, z, w; };
+char4      make_char4(int, int, int, int);
+ggml_half2 make_half2(float, float);
 
 using cudaStream_t = void *;
 
@@ -108,9 +136,12 @@ struct ggml_backend_cuda_context {
 };
 
 struct ggml_cuda_device_info {
-    struct { int warp_size = EMULATED_WARP_SIZE; } devices[1];
+    struct cuda_device_info { int cc = 0, warp_size = EMULATED_WARP_SIZE, nsm = 8; } devices[1];
 };
-inline ggml_cuda_device_info ggml_cuda_info() { return {}; }
+inline const ggml_cuda_device_info & ggml_cuda_info() {
+    static const ggml_cuda_device_info info;
+    return info;
+}
 
 // Memory that starts as junk, and whose end must stay so.
 struct emulated_memory {
@@ -128,7 +159,7 @@ struct ggml_cuda_pool_alloc {
     std::unique_ptr<char[]> data;
     size_t size = 0;
 
-    explicit ggml_cuda_pool_alloc(int) {}
+    explicit ggml_cuda_pool_alloc(int = 0) {}
     ggml_cuda_pool_alloc(int, size_t n) { alloc(n); }
     ~ggml_cuda_pool_alloc() { if (data) { emulated_memory::check(data.get(), size); } }
 
@@ -137,6 +168,7 @@ struct ggml_cuda_pool_alloc {
         data.reset(new char[size + emulated_memory::guard]);
         emulated_memory::fill(data.get(), size);
     }
+    void alloc(int, size_t n) { alloc(n); }
     T * get() { return (T *) data.get(); }
 };
 
@@ -146,6 +178,8 @@ struct ggml_cuda_kernel_launch_params {
 
     ggml_cuda_kernel_launch_params(dim3 grid, dim3 block, size_t nbytes_shared, cudaStream_t) : grid(grid), block(block), nbytes_shared(nbytes_shared) {}
 };
+
+extern int emulated_launches;
 
 void emulated_launch(const ggml_cuda_kernel_launch_params & params, const std::function<void()> & thread);
 

@@ -1,16 +1,9 @@
-// Runs a kernel's threads as coroutines, and puts the kernels in place of the CPU's ops when this library is preloaded.
+// Runs a kernel's threads as coroutines.
 // Blocks run last to first, and between two barriers the warps run one at a time in a random order, so a missing barrier shows.
 
 #include "common.cuh"
 
-#include "argmax-rows.cuh"
-#include "cumsum-rows.cuh"
-#include "ggml-cpu-impl.h"
-#include "top-k-rows.cuh"
-#include "tri-rows.cuh"
-
 #include <csetjmp>
-#include <dlfcn.h>
 #include <numeric>
 #include <random>
 #include <ucontext.h>
@@ -20,6 +13,7 @@ static constexpr size_t MAX_SHARED  = 46*1024;
 static constexpr size_t STACK_BYTES = 32*1024;
 
 dim3 threadIdx, blockIdx, blockDim;
+int  emulated_launches;
 
 thread_local unsigned long long top_k_entries[(MAX_SHARED + emulated_memory::guard)/8];
 
@@ -75,6 +69,17 @@ void __syncthreads() {
     yield(waits::for_block);
 }
 
+int __syncthreads_or(const int predicate) {
+    static bool any;
+    any |= predicate != 0;
+    __syncthreads();
+    const bool result = any;
+    __syncthreads();
+    any = false;
+    __syncthreads();
+    return result;
+}
+
 const uint64_t * emulated_exchange(const uint64_t value) {
     uint64_t * slots = exchanged[threads[current].exchanges++ % 2];
     slots[current] = value;
@@ -100,6 +105,8 @@ void emulated_launch(const ggml_cuda_kernel_launch_params & params, const std::f
     GGML_ASSERT(n_threads > 0 && n_threads <= MAX_THREADS && n_threads % EMULATED_WARP_SIZE == 0 && params.block.z == 1);
     GGML_ASSERT(params.grid.x > 0 && params.grid.x <= INT_MAX && params.grid.y*params.grid.z == 1 && params.nbytes_shared <= MAX_SHARED);
 
+    ++emulated_launches;
+
     kernel   = &thread;
     blockDim = params.block;
     for (blockIdx = dim3(params.grid.x, 0, 0); blockIdx.x-- > 0;) {
@@ -115,18 +122,3 @@ void emulated_launch(const ggml_cuda_kernel_launch_params & params, const std::f
         emulated_memory::check((char *) top_k_entries, params.nbytes_shared);
     }
 }
-
-// test-backend-ops gets its expected values from the CPU's own op, by use_ref.
-#define EMULATE(op)                                                                                        \
-    extern "C" void ggml_compute_forward_##op(const ggml_compute_params * params, ggml_tensor * dst) {     \
-        if (params->use_ref) {                                                                             \
-            ((decltype(&ggml_compute_forward_##op)) dlsym(RTLD_NEXT, __func__))(params, dst);              \
-        } else if (ggml_backend_cuda_context ctx; params->ith == 0) {                                      \
-            GGML_ASSERT(ggml_cuda_##op##_rows(ctx, dst));                                                  \
-        }                                                                                                  \
-    }
-
-EMULATE(argmax)
-EMULATE(cumsum)
-EMULATE(top_k)
-EMULATE(tri)

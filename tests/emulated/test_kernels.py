@@ -9,12 +9,11 @@ import sys
 
 import pytest
 
-from harness import paths
-from harness.build import native
 from harness.check import rows
 from harness.check.pool import FEW_THREADS
 from harness.measure import arms
-from harness.source import tree
+
+from . import library
 
 WORKER = """
 import json, sys, pathlib
@@ -27,16 +26,7 @@ print(json.dumps([outcome.cases, outcome.problems]))
 
 @pytest.fixture(scope="module", params=[32, 64])
 def emulator(request, cpu_build, tmp_path_factory):
-    here, kernels, ggml = request.path.parent, paths.data("ggml_kernels") / "cuda", tree.stock_tree() / "ggml"
-    library = tmp_path_factory.mktemp("emulated") / "device.so"
-    flags = ["-std=c++17", "-O1", "-shared", "-fPIC", "-U_FORTIFY_SOURCE", "-fno-strict-aliasing"]
-    flags += ["-fno-extern-tls-init", "-fsanitize=alignment,bounds,shift", "-fsanitize-undefined-trap-on-error"]
-    flags += [f"-I{folder}" for folder in (here, kernels, ggml / "include", ggml / "src", ggml / "src/ggml-cpu")]
-    sources = ["-x", "c++", here / "device.cpp", *(kernels / f"{group}-rows.cu" for group in rows.GROUPS), "-x", "none"]
-    libraries = [f"-L{cpu_build.bin}", "-Wl,--no-as-needed", "-lggml-cpu", "-lggml-base"]
-    command = [native.compiler(), *flags, f"-DEMULATED_WARP_SIZE={request.param}", *sources, *libraries, "-o", library]
-    subprocess.run(command, check=True)
-    return library
+    return library.build(cpu_build, tmp_path_factory.mktemp("emulated"), request.param, library.ROWS)
 
 
 @pytest.mark.parametrize("group", rows.GROUPS)

@@ -5,8 +5,9 @@ import os
 import signal
 import sys
 import time
-from http.server import BaseHTTPRequestHandler, HTTPServer
+from http.server import BaseHTTPRequestHandler
 from pathlib import Path
+from socketserver import TCPServer
 
 folder = Path(sys.argv[0]).parent
 fault = json.loads((folder / "behaviour.json").read_text()).get("fault")
@@ -43,6 +44,6 @@ def finish(*_):
 if fault == "no model":
     sys.exit("failed to load model")
 signal.signal(signal.SIGTERM, finish)
-server = HTTPServer((sys.argv[sys.argv.index("--host") + 1], int(sys.argv[sys.argv.index("--port") + 1])), Handler)
+server = TCPServer((sys.argv[sys.argv.index("--host") + 1], int(sys.argv[sys.argv.index("--port") + 1])), Handler)
 print("listening on http://{}:{}".format(*server.server_address), flush=True)
 server.serve_forever()

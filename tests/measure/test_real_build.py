@@ -70,6 +70,13 @@ def test_a_row_that_ggml_declines_is_named(cpu_build):
         Programs(arms.patched(cpu_build), 120).time_ops([case])
 
 
+def test_a_call_that_the_build_lacks_is_named(cpu_build):
+    graph = suites.load_graph("scale").bind({"n": 1})
+    case = OpCase("new", replace(graph, nodes=[replace(graph.nodes[0], call="new_op")]), 1)
+    with pytest.raises(CheckFailed, match="this build has no ggml_new_op"):
+        Programs(arms.patched(cpu_build), 120).time_ops([case])
+
+
 @pytest.mark.usefixtures("cpu_build")
 def test_with_no_gpu_the_pipeline_runs_on_the_cpu_and_gives_no_verdict(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(gpu, "detect", lambda: None)
