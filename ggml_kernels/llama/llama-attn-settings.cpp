@@ -92,7 +92,15 @@ setting min_length = { "LLAMA_ATTN_TRANSFORM_MIN", parse_min_length, {} };
 }
 
 llama_attn_settings llama_attn_settings::current() {
+    static const bool legacy = [] {
+        const char * value = getenv("GGML_CUDA_ATTN_TRANSFORM_LEGACY");
+        return value != nullptr && atoi(value) != 0;
+    }();
+
     llama_attn_settings settings;
+    if (legacy) {
+        return settings;
+    }
 
     ::budget.read(settings);
     ::min_length.read(settings);

@@ -463,6 +463,11 @@ ggml_tensor * llama_attn_transform::build(
     ggml_tensor * out = build_ops(graph.ctx0, *inp, summaries[ikv], q, scale, ikv).second;
     graph.cb(out, "attn_transform", il);
 
+    // next to a GPU's nodes the scheduler would move the op there, and copy the whole cache at every step
+    if (!graph.cparams.offload_kqv) {
+        ggml_backend_sched_set_tensor_backend(graph.sched, out, graph.backend_cpu);
+    }
+
     out = ggml_reshape_2d(graph.ctx0, out, out->ne[0]*out->ne[1], out->ne[3]);
     ggml_build_forward_expand(graph.gf, out);
 

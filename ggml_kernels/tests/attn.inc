@@ -4,8 +4,6 @@
 
 // Fills tensors by their names, with fixed seeds: two backends can rank a near tie differently, and that must not come and go.
 struct test_attn_case : public test_case {
-    double max_nmse_err() override { return 5e-4; }
-
     // laid out like a KV cache, with the heads of a row side by side
     ggml_tensor * new_rows(ggml_context * ctx, const char * name, ggml_type type, int64_t d, int64_t n, int64_t n_head, int64_t ne3) {
         return ggml_permute(ctx, ggml_set_name(ggml_new_tensor_4d(ctx, type, d, n_head, n, ne3), name), 0, 2, 1, 3);
@@ -29,6 +27,9 @@ struct test_attn_case : public test_case {
 
     virtual void set_indices(ggml_tensor *) {}
 
+    // value i of the tensor, given a random number between -2 and 2
+    virtual float value(const ggml_tensor *, int64_t, float random) { return random; }
+
     void initialize_tensors(ggml_context * ctx) override {
         std::mt19937 rng(1);
 
@@ -41,16 +42,9 @@ struct test_attn_case : public test_case {
                 continue;
             }
 
-            const bool is_mask = strcmp(t->name, "mask") == 0;
-
             std::vector<float> values(ggml_nelements(t));
             for (int64_t i = 0; i < (int64_t) values.size(); ++i) {
-                // causal, with a hole and a bias that keep two blocks from being candidates
-                const int64_t row   = i % t->ne[0];
-                const int64_t query = i/t->ne[0] % t->ne[1];
-                const float   mask  = row > t->ne[0] - t->ne[1] + query || row == 37 ? -INFINITY : row == 70 ? -1.0f : 0.0f;
-
-                values[i] = is_mask ? mask : rng()/float(rng.max())*4.0f - 2.0f;
+                values[i] = value(t, i, rng()/float(rng.max())*4.0f - 2.0f);
             }
             set_floats(t, values);
         }
@@ -66,7 +60,7 @@ struct test_attn_summarize : public test_attn_case {
 
     static constexpr int64_t n_blocks = 21;
 
-    std::string vars() override { return VARS_TO_STR5(type, d, block, values, listed); }
+    std::string vars() override { return VARS_TO_STR5(type, d, block, values, listed) + (d == 64 ? ",small=1" : ""); }
 
     double max_nmse_err() override { return 1e-6; }
 
@@ -98,7 +92,12 @@ struct test_attn_transform : public test_attn_case {
     const bool                   mask;
     const bool                   pooled;
 
-    std::string vars() override { return VARS_TO_STR8(version, type, shape, n_queries, n_group, block, mask, pooled); }
+    std::string vars() override { return VARS_TO_STR8(version, type, shape, n_queries, n_group, block, mask, pooled) + (is_small() ? ",small=1" : ""); }
+
+    bool is_small() const { return shape[0] <= 1024 && shape[1] <= 96 && n_queries <= 8; }
+
+    // many queries are likely to hold a near tie
+    double max_nmse_err() override { return n_queries <= 8 ? 1e-6 : 5e-4; }
 
     test_attn_transform(const char * version, ggml_type type, std::array<int64_t, 4> shape, int64_t n_queries,
                         int64_t n_group = 1, int block = 0, bool mask = false, bool pooled = false) :
@@ -123,6 +122,95 @@ struct test_attn_transform : public test_attn_case {
 
         const ggml_attn_params p = params();
         return ggml_attn_transform(ctx, q, k, v, m, &p);
+    }
+
+    // the mask is causal, with a hole and a bias that keep two blocks from being candidates
+    float value(const ggml_tensor * t, int64_t i, float random) override {
+        const int64_t row   = i % t->ne[0];
+        const int64_t query = i/t->ne[0] % t->ne[1];
+
+        if (strcmp(t->name, "mask") != 0) {
+            return random;
+        }
+        return row > t->ne[0] - t->ne[1] + query || row == 37 ? -INFINITY : row == 70 ? -1.0f : 0.0f;
+    }
+};
+
+// All that the other cases hold fixed, drawn from a seed: odd head sizes, shared batches, the options, and values that tie or overflow.
+struct test_attn_transform_drawn : public test_attn_transform {
+    enum values_kind { PLAIN, TIED_KEYS, TIED_CHANNELS, LARGE };
+
+    const int seed;
+
+    int64_t     dv;
+    int64_t     n_head_kv;
+    int64_t     ne3[3]; // of q, of k and v, and of the mask
+    int         window;
+    float       spread;
+    values_kind kind;
+
+    std::string vars() override { return test_attn_transform::vars() + "," + VARS_TO_STR3(seed, dv, kind); }
+
+    static int64_t pick(std::mt19937 & rng, std::initializer_list<int64_t> choices) { return choices.begin()[rng() % choices.size()]; }
+
+    static test_attn_transform draw(std::mt19937 rng) {
+        const bool      refine = rng() % 4;
+        const ggml_type type   = (ggml_type) pick(rng, { GGML_TYPE_F16, GGML_TYPE_F32, refine ? GGML_TYPE_Q8_0 : GGML_TYPE_F16 });
+
+        const int64_t d      = type == GGML_TYPE_Q8_0 ? pick(rng, { 32, 96 }) : pick(rng, { 8, 24, 80 });
+        const int64_t d2     = d/pick(rng, { 1, 1, 4 });
+        const int64_t block  = pick(rng, { 1, 3, 16 });
+        const int64_t n2     = block*pick(rng, { 1, 3, 7 });
+        const int64_t ratio  = pick(rng, { 1, 5, 12 });
+        const int64_t many   = refine ? 3 : 2*ratio;
+        const int64_t n_q    = pick(rng, { 1, many });
+        const int64_t group  = pick(rng, { 1, 2, 5 });
+        const bool    mask   = refine && rng() % 3;
+        const bool    pooled = refine && rng() % 2;
+
+        return { refine ? "refine" : "pool", type, { n2*ratio, d, n2, d2 }, n_q, group, refine ? (int) block : 0, mask, pooled };
+    }
+
+    explicit test_attn_transform_drawn(int seed) : test_attn_transform(draw(std::mt19937(seed))), seed(seed) {
+        std::mt19937 rng(~seed);
+
+        dv        = pick(rng, { shape[1], 32, 160 });
+        n_head_kv = pick(rng, { 1, 2 });
+        ne3[0]    = pick(rng, { 1, 2 });
+        ne3[1]    = pick(rng, { 1, ne3[0] });
+        ne3[2]    = pick(rng, { 1, ne3[0] });
+        window    = pick(rng, { 0, 1, 20 });
+        spread    = pick(rng, { 0, 1, 3 });
+        kind      = (values_kind) (seed % 4);
+    }
+
+    ggml_tensor * build_graph(ggml_context * ctx) override {
+        ggml_tensor * q = new_rows(ctx, "q", GGML_TYPE_F32, shape[1], n_queries, n_head_kv*n_group, ne3[0]);
+        ggml_tensor * k = new_rows(ctx, "k", type, shape[1], shape[0], n_head_kv, ne3[1]);
+        ggml_tensor * v = new_rows(ctx, "v", type, dv,       shape[0], n_head_kv, ne3[1]);
+        ggml_tensor * m = mask ? ggml_set_name(ggml_new_tensor_4d(ctx, GGML_TYPE_F16, shape[0], n_queries + 1, 1, ne3[2]), "mask") : nullptr;
+
+        ggml_attn_params p = params();
+        p.window = window;
+        p.spread = spread;
+        return ggml_attn_transform(ctx, q, k, v, m, &p);
+    }
+
+    float value(const ggml_tensor * t, int64_t i, float random) override {
+        const int64_t i0 = i % t->ne[0];
+
+        switch (t->name[0]) {
+            case 'q':
+                return kind == TIED_CHANNELS ? std::copysign(ceilf(fabsf(random)), random) : kind == LARGE ? 50.0f*random : random;
+            case 'k':
+                // three different blocks, again and again
+                return kind == TIED_KEYS ? sinf((i0 + 1)*(1 + i/t->ne[0]/t->ne[1]/std::max(block, 1) % 3)) : random;
+            case 'm':
+                // the second query sees nothing, and the others start at different rows
+                return i/t->ne[0] == 1 || i0 < 5*(i/t->ne[0]) || random > 1.96f ? -INFINITY : random < -1.96f ? random : 0.0f;
+            default:
+                return random;
+        }
     }
 };
 
@@ -180,5 +268,13 @@ static const bool attn_cases_added = add_patch_cases([](test_case_list & cases) 
                 cases.emplace_back(new test_attn_summarize(type, d, 5,  pooled, false));
             }
         }
+    }
+
+    // more candidates than a block of threads has threads
+    cases.emplace_back(new test_attn_transform("refine", GGML_TYPE_F16,  { 4200, 16, 600, 8  }, 1, 1));
+    cases.emplace_back(new test_attn_transform("refine", GGML_TYPE_Q8_0, { 4200, 32, 600, 32 }, 1, 2, 2, true, true));
+
+    for (int seed = 0; seed < 120; ++seed) {
+        cases.emplace_back(new test_attn_transform_drawn(seed));
     }
 });

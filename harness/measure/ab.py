@@ -103,8 +103,8 @@ class Experiment:
             serving = [row.test.serving] if row.test.serving else []
             definition = _digest([file.path.name, file.path.stat().st_size, row.test.name, *serving])
             model = Model(row.model.name, row.test.name, file.random_weights)
-            # A prompt is not bound by memory, and several sequences share each read of the weights.
-            nbytes = None if row.test.prompt or row.test.sequences else file.bytes_a_token
+            # The weights are what limits one sequence with an empty cache, and no other test.
+            nbytes = None if row.test.prompt or row.test.sequences or row.test.context else file.bytes_a_token
             record = Row(row.name, job.suite, definition, job.samples, model, nbytes)
         record.samples = {arm.name: [] for arm in self._lineup.of(row)}
         record = self._result.include(record)

@@ -88,8 +88,8 @@ def jobs(selection: Selection, series: Series, *, gpu: bool) -> list[Job]:
         for row in _rows(suite, selection):
             if row.name not in seen and pattern.search(row.name):
                 proof.validate(row.name, row.expectation, series)
-                process = None if isinstance(row, OpRow) else (row.model, row.test.sequences and row.test)
-                job = grouped.setdefault((suite.name, process), Job(suite.name, selection.samples or suite.samples))
+                empty = Job(suite.name, selection.samples or suite.samples)
+                job = grouped.setdefault((suite.name, _process_of(row)), empty)
                 if isinstance(row, OpRow):
                     job.ops.append(row)
                 else:
@@ -98,6 +98,11 @@ def jobs(selection: Selection, series: Series, *, gpu: bool) -> list[Job]:
     if not grouped:
         raise UserError(f"no row is selected. The chosen suites have: {'; '.join(sorted(seen)) or 'none'}.")
     return list(grouped.values())
+
+
+def _process_of(row: OpRow | ModelRow) -> object:
+    """Equal for the rows that one process can measure."""
+    return None if isinstance(row, OpRow) else (row.model, row.test.sequences and row.test, row.test.context)
 
 
 def needs_server(jobs: list[Job]) -> bool:

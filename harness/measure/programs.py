@@ -14,7 +14,7 @@ from harness.errors import CheckFailed
 from harness.measure import server, trace
 from harness.measure.arms import Arm, device
 from harness.measure.graphs import OpCase
-from harness.measure.suites import Test
+from harness.measure.suites import Context, Test
 from harness.measure.timing import Request, Timing
 from harness.measure.trace import Launch
 
@@ -55,9 +55,9 @@ class Programs:
             return self._run(command, lambda line: [ns / sequences for ns in line["step_ns"][WARM_UP_STEPS:]], 1)
         prompts = [test.length for test in tests if test.prompt]
         generations = [test.length for test in tests if not test.prompt]
-        command = self._llama_bench(model, prompts, generations, _REPETITIONS)
-        found = dict(self._run(command, self._read_bench_line, len(tests)))
-        return [found[test.name] for test in tests]
+        command = self._llama_bench(model, prompts, generations, _REPETITIONS, tests[0].context)
+        found = dict(self._run(command, self._read_bench_line, len(tests), _lossy(tests[0].context)))
+        return [found[test.prompt, test.length] for test in tests]
 
     def trace_model(
         self, model: Path, test: Test, steps: int = WARM_UP_STEPS, env: dict[str, str] | None = None
@@ -73,8 +73,8 @@ class Programs:
             # The prompts that come first may launch kernels that the steps do not.
             return trace.last_steps(launches, 1)[0]
         prompts, generations = ([test.length], []) if test.prompt else ([], [steps])
-        command = [*self._llama_bench(model, prompts, generations, 1), "--no-warmup"]
-        return trace.kernels(command, self.arm, env=env, timeout=self.timeout)
+        command = [*self._llama_bench(model, prompts, generations, 1, test.context), "--no-warmup"]
+        return trace.kernels(command, self.arm, env=_lossy(test.context) | (env or {}), timeout=self.timeout)
 
     def _serve(self, model: Path, test: Test, lengths: list[int], env: dict[str, str]) -> list[float]:
         """Nanoseconds a token in each of the requests to one server, which are for so many tokens a slot."""
@@ -86,19 +86,22 @@ class Programs:
     def _request(self, cases: Sequence[OpCase], *, timed: bool) -> str:
         return json.dumps(asdict(Request(str(self.arm.build.bin), device(self.arm.build), list(cases), timed)))
 
-    def _llama_bench(self, model: Path, prompts: list[int], generations: list[int], repeats: int) -> list[str | Path]:
+    def _llama_bench(
+        self, model: Path, prompts: list[int], generations: list[int], repeats: int, context: Context | None
+    ) -> list[str | Path]:
         return [
             self.arm.build.bin / "llama-bench",
             *("-m", model, "-dev", "CUDA0" if self.arm.build.cuda else "none", "-fa", "on", "-o", "jsonl"),
             *("-p", ",".join(map(str, prompts or [0])), "-n", ",".join(map(str, generations or [0]))),
             *("-r", str(repeats)),
+            *(("-d", str(context.depth), "-ctk", context.cache, "-ctv", context.cache) if context else ()),
         ]
 
-    def _read_bench_line(self, line: dict[str, Any]) -> tuple[str, list[float]]:
+    def _read_bench_line(self, line: dict[str, Any]) -> tuple[tuple[bool, int], list[float]]:
         if self.arm.build.cuda and "CUDA" not in line["backends"].split(","):
             raise CheckFailed(f"llama-bench ran on {line['backends']}, not on CUDA. Run `harness doctor`.")
         tokens = line["n_prompt"] + line["n_gen"]
-        return f"{'pp' if line['n_prompt'] else 'tg'}{tokens}", [ns / tokens for ns in line["samples_ns"][1:]]
+        return (line["n_prompt"] > 0, tokens), [ns / tokens for ns in line["samples_ns"][1:]]
 
     def _decode_logits(self, model: Path, sequences: int, steps: int) -> list[str | Path]:
         return [
@@ -126,6 +129,13 @@ class Programs:
         if len(results) != count:
             raise CheckFailed(f"{program} gave {len(results)} results, not {count}")
         return results
+
+
+def _lossy(context: Context | None) -> dict[str, str]:
+    """Every arm gets this, and those without the patch ignore it. They would refuse a flag."""
+    if not (context and context.attn_transform):
+        return {}
+    return {"LLAMA_ATTN_TRANSFORM": context.attn_transform, "LLAMA_ATTN_TRANSFORM_MIN": "1"}
 
 
 def _python(worker: str) -> list[str]:

@@ -3,7 +3,7 @@
 import re
 import tomllib
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import product
 from pathlib import Path
 from typing import TypeVar
@@ -38,6 +38,18 @@ class Serving:
 
 
 @dataclass(frozen=True)
+class Context:
+    """A KV cache of the type `cache` that holds `depth` tokens, and the budget of lossy attention if that is on."""
+
+    depth: int
+    cache: str = "f16"
+    attn_transform: str | None = None
+
+    def __str__(self) -> str:
+        return f"at {self.depth} {self.cache}" + (f", lossy {self.attn_transform}" if self.attn_transform else "")
+
+
+@dataclass(frozen=True)
 class Test:
     """`pp512` reads a prompt, `tg128` generates, and `tg64x4` generates for four sequences at once.
 
@@ -49,6 +61,7 @@ class Test:
     length: int
     sequences: int | None
     serving: Serving | None = None
+    context: Context | None = None
 
     @classmethod
     def parse(cls, name: str) -> "Test":
@@ -56,6 +69,11 @@ class Test:
         if not match or (match[1] == "pp" and match[3]):
             raise ValueError(f"the test {name!r} is not of the form pp512, tg128 or tg64x4")
         return cls(name, match[1] == "pp", int(match[2]), int(match[3]) if match[3] else None)
+
+    def within(self, context: Context) -> "Test":
+        if self.sequences or context.depth < 0:
+            raise ValueError(f"{self.name!r} cannot run {context}: that takes one sequence and a depth of 0 or more")
+        return replace(self, name=f"{self.name} {context}", context=context)
 
 
 @dataclass(frozen=True)
@@ -103,6 +121,7 @@ class _OpEntry(Expectation):
 class _ModelEntry(Expectation):
     models: list[str]
     tests: list[str]
+    contexts: list[Context] = field(default_factory=list)
     shares: bool = False
 
 
@@ -137,7 +156,8 @@ def load(name: str) -> Suite:
     try:
         rows: list[OpRow | ModelRow] = [_op_row(entry, case) for entry in file.op for case in _cases(entry)]
         for entry in file.model:
-            rows += _model_rows(entry, list(map(Test.parse, entry.tests)))
+            tests = list(map(Test.parse, entry.tests))
+            rows += _model_rows(entry, [test.within(each) for test in tests for each in entry.contexts] or tests)
         for served in file.serve:
             rows += _model_rows(served, [_served_test(served, slots) for slots in served.slots])
         if len({row.name for row in rows}) < len(rows):

@@ -53,6 +53,7 @@ def test_a_suite_with_a_bom_and_crlf_loads(bench):
         (OP + "torch = [1]", "name of a function"),
         ('samples = 2\n[[serve]]\nmodels = ["tiny"]\nslots = [0]\ntokens = 8', "at least one slot"),
         ('samples = 2\n[[model]]\nmodels = ["tiny"]\ntests = ["pp8x2"]', "not of the form"),
+        ('samples = 2\n[[model]]\nmodels = ["tiny"]\ntests = ["tg8x2"]\ncontexts = [{ depth = 8 }]', "one sequence"),
     ],
 )
 def test_a_bad_suite_is_named_with_its_fault(bench, patches, text, message):
@@ -68,6 +69,15 @@ def test_rows_share_a_process_where_they_can():
         ["tg64x2"],
         ["tg64x4"],
         ["tg64x8"],
+    ]
+
+
+def test_each_context_has_a_process_and_a_lossy_row_says_so():
+    jobs = plan.jobs(plan.Selection(["depth"], rows="32768"), series.load(drafts="all"), gpu=True)
+    assert [[row.name for row in job.rows] for job in jobs] == [
+        ["8b tg64 at 32768 f16"],
+        ["8b tg64 at 32768 q8_0"],
+        ["8b tg64 at 32768 f16, lossy 1/8"],
     ]
 
 

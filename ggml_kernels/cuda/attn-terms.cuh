@@ -1,0 +1,56 @@
+#pragma once
+
+// Attention over listed rows and blocks.
+
+#include "attn-attend.cuh"
+#include "attn-op.cuh"
+
+// What attn_select leaves for a unit.
+struct attn_counts {
+    int n_rows;   // that are exact in any case
+    int n_best;
+    int n_blocks;
+};
+
+// The rows of one softmax: some single ones, then whole blocks.
+struct attn_terms {
+    attn_lists          rows;
+    attn_lists          blocks; // the selected ones first
+    const attn_counts * counts; // nullptr for all of `rows` and no block
+    uint3               block;  // fastdiv: the rows of one
+    bool                pooled; // the blocks that were not selected, and nothing else
+};
+
+struct attn_listed_args : attn_attend_args {
+    attn_terms terms;
+};
+
+template <ggml_type type, int heads>
+__launch_bounds__(ATTN_THREADS)
+static __global__ void attn_attend(const attn_listed_args args) {
+    const attn_team<heads> team(args.grid);
+    const attn_terms &     terms = args.terms;
+
+    ggml_cuda_pdl_sync();
+    ggml_cuda_pdl_lc();
+
+    const attn_counts counts = terms.counts ? terms.counts[team.unit.index] : attn_counts{terms.rows.size, 0, 0};
+
+    const int n_single    = terms.pooled ? 0 : counts.n_rows;
+    const int first_block = terms.pooled ? counts.n_best : 0;
+    const int n_terms     = terms.pooled ? counts.n_blocks - counts.n_best : n_single + counts.n_best*terms.block.z;
+
+    attn_attend_split<type>(args, team, n_terms, [&](const int t) -> int {
+        if (t < n_single) {
+            return terms.rows.get(team.unit, t);
+        }
+        const uint2 place = fast_div_modulo(t - n_single, terms.block);
+        return terms.blocks.get(team.unit, first_block + place.x)*terms.block.z + place.y;
+    });
+}
+
+static void attn_attend_cuda(const attn_listed_args & args, cudaStream_t stream) {
+    args.grid.launch(args.k.type, stream, [&](auto type, auto heads, const ggml_cuda_kernel_launch_params & params) {
+        ggml_cuda_kernel_launch(attn_attend<decltype(type)::value, decltype(heads)::value>, params, args);
+    });
+}

@@ -1,0 +1,37 @@
+#include "attn.cuh"
+
+#include "attn-pool.cuh"
+#include "attn-refine.cuh"
+#include "attn-summarize.cuh"
+
+// The versions of the ladder that have kernels. Any other is unsupported.
+static const std::pair<const char *, attn_op> attn_versions[] = {
+    {"pool",   {attn_pool_supported,   attn_pool_cuda}},
+    {"refine", {attn_refine_supported, attn_refine_cuda}},
+};
+
+static attn_op attn_op_of(const ggml_tensor * dst) {
+    if (dst->op == GGML_OP_ATTN_SUMMARIZE) {
+        return {attn_summarize_supported, attn_summarize_cuda};
+    }
+    for (const auto & [name, op] : attn_versions) {
+        if (strcmp(name, ggml_attn_version_name(attn_params(dst).version)) == 0) {
+            return op;
+        }
+    }
+    return {};
+}
+
+// The kernels count rows in 32 bits, with room to step past the last one.
+static bool attn_is_countable(const ggml_tensor * t) {
+    return !t || (t->ne[0] <= INT_MAX/2 && t->ne[1] <= INT_MAX/2 && t->ne[2]*t->ne[3] <= INT_MAX/2);
+}
+
+bool ggml_cuda_attn_supported(const ggml_tensor * dst) {
+    const attn_op op = attn_op_of(dst);
+    return op.supported && ggml_nrows(dst) <= INT_MAX/2 && std::all_of(dst->src, dst->src + GGML_MAX_SRC, attn_is_countable) && op.supported(dst);
+}
+
+void ggml_cuda_attn(ggml_backend_cuda_context & ctx, ggml_tensor * dst) {
+    attn_op_of(dst).compute(ctx, dst);
+}

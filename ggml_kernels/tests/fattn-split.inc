@@ -1,0 +1,76 @@
+// GGML_OP_FLASH_ATTN_EXT of a decode step over a long cache
+
+struct test_fattn_split : public test_case {
+    enum mask_kind {
+        NO_MASK,
+        PADDED,      // causal, in a cache that is not full
+        SPARSE,      // a few rows with biases, the first and the last among them, so that each one shows in the result
+        INTERLEAVED, // the queries' sequences share the cache
+    };
+
+    const ggml_type type;
+    const int64_t   d;
+    const int64_t   n_rows;
+    const int64_t   n_group;
+    const int64_t   n_queries;
+    const int64_t   n_streams;
+    const mask_kind mask;
+
+    std::string op_desc(ggml_tensor *) override { return "FATTN_SPLIT"; }
+    std::string vars() override { return VARS_TO_STR7(type, d, n_rows, n_group, n_queries, n_streams, mask) + (d == 64 ? ",small=1" : ""); }
+
+    // the reference sums F16 values in F16, and quantizes Q for a quantized K
+    double max_nmse_err() override { return 5e-4; }
+
+    test_fattn_split(ggml_type type, int64_t d, int64_t n_rows, int64_t n_group, int64_t n_queries, int64_t n_streams, mask_kind mask) :
+        type(type), d(d), n_rows(n_rows), n_group(n_group), n_queries(n_queries), n_streams(n_streams), mask(mask) {}
+
+    ggml_tensor * build_graph(ggml_context * ctx) override {
+        // laid out like a KV cache, with the heads of a row side by side
+        const auto new_rows = [&](ggml_type type, int64_t n, int64_t n_head) {
+            return ggml_permute(ctx, ggml_new_tensor_4d(ctx, type, d, n_head, n, n_streams), 0, 2, 1, 3);
+        };
+        ggml_tensor * q = new_rows(GGML_TYPE_F32, n_queries, 2*n_group);
+        ggml_tensor * k = new_rows(type, n_rows, 2);
+        ggml_tensor * v = new_rows(type, n_rows, 2);
+        ggml_tensor * m = mask == NO_MASK ? nullptr : ggml_set_name(ggml_new_tensor_4d(ctx, GGML_TYPE_F16, n_rows, n_queries, 1, n_streams), "mask");
+
+        // sharper than a model's, or the result would be the mean of V whatever Q is
+        return ggml_flash_attn_ext(ctx, q, k, v, m, 4.0f/sqrtf(d), 0.0f, 0.0f);
+    }
+
+    float bias(int64_t row, int64_t query) const {
+        switch (mask) {
+            case PADDED: return row < n_rows - 300 + 40*query ? 0.0f : -INFINITY;
+            case SPARSE: return row == 0 || row == n_rows - 1 || row % 509 == query ? -0.5f*(row % 3) : -INFINITY;
+            default:     return row/3 % (n_queries + 1) == query % n_queries ? 0.0f : -INFINITY;
+        }
+    }
+
+    void initialize_tensors(ggml_context * ctx) override {
+        for (ggml_tensor * t = ggml_get_first_tensor(ctx); t != nullptr; t = ggml_get_next_tensor(ctx, t)) {
+            if (strcmp(t->name, "mask") == 0) {
+                std::vector<ggml_fp16_t> values(ggml_nelements(t));
+                for (int64_t i = 0; i < (int64_t) values.size(); ++i) {
+                    values[i] = ggml_fp32_to_fp16(bias(i % n_rows, i/n_rows));
+                }
+                ggml_backend_tensor_set(t, values.data(), 0, ggml_nbytes(t));
+            } else if (t->op == GGML_OP_NONE) {
+                init_tensor_uniform(t);
+            }
+        }
+    }
+};
+
+static const bool fattn_split_cases_added = add_patch_cases([](test_case_list & cases) {
+    using test = test_fattn_split;
+
+    for (int64_t d : { 64, 96, 128, 256 }) {
+        for (test::mask_kind mask : { test::NO_MASK, test::PADDED, test::SPARSE, test::INTERLEAVED }) {
+            const int64_t n_rows = mask == test::SPARSE ? 4099 : 4096;
+
+            cases.emplace_back(new test(GGML_TYPE_F16,  d, n_rows, d == 96 ? 3 : 4, 1, mask == test::PADDED ? 2 : 1, mask));
+            cases.emplace_back(new test(GGML_TYPE_Q8_0, d, n_rows, d == 96 ? 6 : d == 256 ? 1 : 4, mask == test::NO_MASK ? 1 : d == 96 ? 2 : 3, mask == test::SPARSE ? 2 : 1, mask));
+        }
+    }
+});

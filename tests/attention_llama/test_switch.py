@@ -1,0 +1,126 @@
+"""`--attn-transform` and its variables in the real tools."""
+
+import json
+import re
+
+import pytest
+
+from harness import process
+from harness.measure import arms, server, suites
+from harness.measure.programs import Programs
+from harness.source import series
+
+DEPTH, STEPS = 400, 8
+ON = ("--attn-transform", "1/8", "--attn-transform-min", "256")
+NO_OP = """
+const char * ggml_op_desc(const void *);
+bool ggml_backend_dev_supports_op(void *, const void * op) { return strncmp(ggml_op_desc(op), "ATTN_", 5) != 0; }
+"""
+
+
+@pytest.fixture
+def bench(run, models):
+    def start(*flags, **variables):
+        common = ["-m", models["plain"], "-t", "1", "-r", "1", "-p", "0", "-n", STEPS, "-d", DEPTH, "-o", "jsonl"]
+        return run("llama-bench", *common, *flags, **variables)
+
+    return start
+
+
+@pytest.fixture
+def complete(run, models):
+    def start(*flags, **variables):
+        common = ["-m", models["plain"], "-t", "1", "-c", "1024", "-n", STEPS + 1, "--temp", "0", "--ignore-eos"]
+        return run("llama-completion", *common, "-no-cnv", "-v", "-p", "#" * DEPTH, *flags, **variables)
+
+    return start
+
+
+def rows(done):
+    assert done.returncode == 0, process.describe_failure(done)
+    return [(row["attn_transform"], row["n_transformed"]) for row in map(json.loads, done.stdout.splitlines())]
+
+
+def totals(done):
+    """Tokens, exact rows and all rows from the last line of the log."""
+    assert done.returncode == 0, process.describe_failure(done)
+    found = re.findall(r"attn_transform: (\d+) tokens transformed, (\d+) of (\d+) rows exact", done.stderr)
+    return tuple(map(int, found[-1])) if found else None
+
+
+def test_llama_bench_counts_the_transformed_tokens(bench):
+    assert rows(bench()) == [("off", 0)]
+    assert rows(bench("--attn-transform", "0.25,off,64", *ON[2:])) == [("0.25", STEPS), ("off", 0), ("64", STEPS)]
+    assert rows(bench(LLAMA_ATTN_TRANSFORM="1/4", LLAMA_ATTN_TRANSFORM_MIN="0")) == [("1/4", STEPS)]
+
+
+def test_a_row_at_depth_is_transformed_in_the_patched_arm_alone(draft_build, models, monkeypatch):
+    real_run, finished = process.run, []
+    monkeypatch.setattr(
+        process, "run", lambda *args, **options: finished.append(real_run(*args, **options)) or finished[-1]
+    )
+    test = suites.Test.parse(f"tg{STEPS}").within(suites.Context(DEPTH, "q8_0", "1/8"))
+    for arm in (arms.patched(draft_build), arms.legacy(draft_build, series.load())):
+        ((first, second),) = Programs(arm, 600).time_model(models["plain"], [test])
+        assert min(first, second) > 0
+    lines = [json.loads(done.stdout) for done in finished]
+    assert [(line["n_depth"], line["type_v"]) for line in lines] == [(DEPTH, "q8_0")] * 2
+    assert [line["n_transformed"] for line in lines] == [3 * STEPS, 0]
+
+
+def test_the_minimum_length_is_that_of_the_sequence(bench):
+    assert rows(bench("--attn-transform", "1/8")) == [("1/8", 0)]
+    assert rows(bench(*ON[:3], DEPTH + STEPS - 2)) == [("1/8", 3)]
+
+
+@pytest.mark.parametrize(("budget", "blocks"), [("1/8", 4), ("100", 7)])
+def test_the_first_block_and_the_window_are_on_top_of_the_budget(complete, budget, blocks):
+    tokens, exact, seen = totals(complete("--attn-transform", budget, *ON[2:]))
+    assert tokens == STEPS
+    first = (seen - sum(range(STEPS))) // STEPS
+    windows = sum(64 + length % 16 for length in range(first, first + STEPS))
+    assert exact == STEPS * 16 * (blocks + 1) + windows
+
+
+@pytest.mark.parametrize("cache", ["--kv-unified", "--no-kv-unified"])
+def test_the_server_transforms_what_it_generates_in_long_slots(draft_build, models, cache):
+    prompts = [[1 + (7 * i + length) % 100 for i in range(length)] for length in (DEPTH, 100)]
+    request = {"prompt": prompts, "n_predict": 2, "temperature": 0, "ignore_eos": True, "n_probs": 1}
+
+    def log_probabilities(budget):
+        command = [draft_build.bin / server.PROGRAM, "-m", models["plain"], "-t", "1", "-np", "2", "-c", "2048", cache]
+        with server.running([*command, "--attn-transform", budget, *ON[2:]], 2, draft_build.env(), 600) as running:
+            answers = running.complete(request)
+        return [token["logprob"] for answer in answers for token in answer["completion_probabilities"]]
+
+    differs = [abs(a - b) > 1e-3 for a, b in zip(log_probabilities("1/8"), log_probabilities("off"), strict=True)]
+    assert differs == [False, True, False, False]
+
+
+def test_a_flag_overrides_the_variable(complete):
+    variables = {"LLAMA_ATTN_TRANSFORM": "1/8", "LLAMA_ATTN_TRANSFORM_MIN": "256"}
+    assert totals(complete(**variables))[0] == STEPS
+    assert totals(complete("--attn-transform", "off", **variables)) is None
+
+
+@pytest.mark.parametrize("obstacle", ["flash attention is off", "has no ATTN_TRANSFORM", "shorter than the minimum"])
+def test_it_declines_in_one_line(complete, preload, obstacle):
+    flags = {"flash attention is off": ["-fa", "off"], "shorter than the minimum": [*ON[2:3], "2048"]}.get(obstacle)
+    done = complete(*ON, "--fit", "off", *(flags or []), **({} if flags else preload(NO_OP)))
+    assert totals(done) is None
+    [line] = [line for line in done.stderr.splitlines() if "attn_transform:" in line]
+    assert "declined" in line
+    assert obstacle in line
+
+
+@pytest.mark.parametrize("budget", ["8", "1/0", "-1/8", "9/8", "nan", "1/8x", "12%", "on", ""])
+def test_a_bad_budget_is_explained(complete, budget):
+    done = complete("--attn-transform", budget)
+    assert done.returncode == 1
+    assert "the budget must be a share" in done.stderr
+
+
+def test_a_bad_variable_is_explained(bench):
+    done = bench("-v", LLAMA_ATTN_TRANSFORM="1/8", LLAMA_ATTN_TRANSFORM_MIN="8k")
+    assert done.returncode == 1
+    assert "LLAMA_ATTN_TRANSFORM_MIN=8k: the minimum length must be" in done.stderr
