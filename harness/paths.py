@@ -15,7 +15,7 @@ import platformdirs
 from harness.errors import UserError
 
 PACKAGE = Path(__file__).resolve().parent
-DATA_FOLDERS = ("patches", "ggml_kernels", "models", "bench")
+DATA_FOLDERS = ("patches", "ggml_kernels", "models", "bench", "eval")
 BUNDLE_MANIFEST = "bundle.json"
 
 _lock_guard = threading.Lock()

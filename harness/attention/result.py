@@ -6,11 +6,14 @@ import statistics
 from dataclasses import asdict, astuple, dataclass, field
 from itertools import groupby
 from pathlib import Path
+from typing import Any, TypeVar
 
 from harness import paths
 from harness.errors import UserError
 from harness.measure.records import structure
 from harness.measure.result import Conditions
+
+T = TypeVar("T")
 
 KIND = "attention-eval"
 FORMAT = 1
@@ -75,7 +78,7 @@ class Row:
     problem: Problem
     setting: str
     version: str
-    options: dict[str, int] = field(default_factory=dict)
+    options: dict[str, float] = field(default_factory=dict)
     trials: list[Trial] = field(default_factory=list)
     declined: str | None = None
 
@@ -119,18 +122,27 @@ class Result:
         ]
 
     def save(self, path: Path) -> None:
-        paths.write_if_changed(path, (json.dumps(asdict(self), indent=1) + "\n").encode())
+        write(path, asdict(self))
+
+
+def write(path: Path, document: dict[str, Any]) -> None:
+    paths.write_if_changed(path, (json.dumps(document, indent=1) + "\n").encode())
+
+
+def read(path: Path, record: type[T], kind: str, format: int, command: str) -> T:
+    """The `record` in a file that `command` wrote."""
+    try:
+        document = json.loads(path.read_text(encoding="utf-8-sig"))
+        if not isinstance(document, dict) or document.get("kind") != kind:
+            raise ValueError(f"its kind is not {kind}")
+        if (version := document.get("format")) != format:
+            raise UserError(f"{path} has format {version}, and this harness reads {format}. Update ggml-kernels.")
+        return structure(record, document)
+    except OSError as error:
+        raise UserError(f"cannot read {path}: {error.strerror}. Name a file that `{command}` wrote.") from None
+    except ValueError as error:
+        raise UserError(f"{path} is damaged, or is no evaluation: {error}. Run `{command}` again.") from None
 
 
 def load(path: Path) -> Result:
-    try:
-        document = json.loads(path.read_text(encoding="utf-8-sig"))
-        if not isinstance(document, dict) or document.get("kind") != KIND:
-            raise ValueError(f"its kind is not {KIND}")
-        if (version := document.get("format")) != FORMAT:
-            raise UserError(f"{path} has format {version}, and this harness reads {FORMAT}. Update ggml-kernels.")
-        return structure(Result, document)
-    except OSError as error:
-        raise UserError(f"cannot read {path}: {error.strerror}. Name a file that `harness eval` wrote.") from None
-    except ValueError as error:
-        raise UserError(f"{path} is damaged, or is no evaluation: {error}. Run `harness eval` again.") from None
+    return read(path, Result, KIND, FORMAT, "harness eval")

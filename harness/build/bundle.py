@@ -4,7 +4,6 @@ import hashlib
 import io
 import json
 import lzma
-import re
 import shlex
 import tarfile
 import tempfile
@@ -18,7 +17,8 @@ from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
 from harness import paths, process
-from harness.build import builds, native
+from harness.attention import build as attention
+from harness.build import builds, native, payload
 from harness.build.builds import Build
 from harness.errors import UserError
 from harness.source import gguf_py, series
@@ -103,13 +103,14 @@ def _xz(data: memoryview) -> bytes:
 
 def _binaries(folder: Path) -> set[Path]:
     """The tools and backends that the harness runs, where the build has them, and the libraries that they load."""
-    names = [*builds.TOOLS, "llama-server", native.DECODE_LOGITS, native.TRACE_LIBRARY, "libggml-cpu.so", _CUDA_BACKEND]
+    helpers = [native.DECODE_LOGITS, native.TRACE_LIBRARY, native.DECODE_TEXT]
+    names = [*builds.TOOLS, "llama-server", *helpers, "libggml-cpu.so", _CUDA_BACKEND]
     found: set[Path] = set()
     while names:
         file = (folder / names.pop()).resolve()
         if file.exists() and file not in found:
             found.add(file)
-            names += re.findall(r"NEEDED\s+(\S+)", process.output(["objdump", "-p", file], f"read {file}"))
+            names += payload.needed(file)
     return found
 
 
@@ -151,6 +152,8 @@ def _add_python(archive: Archive) -> None:
 
 def write(output: Path, carried: dict[str, Build]) -> None:
     """Pack the builds, named "patched" and "base", with the harness and all that it needs."""
+    if attention.op_patch(series.load()):
+        attention.add_driver(carried["patched"])
     archive = Archive()
     binaries = {name: _binaries(build.bin) for name, build in carried.items()}
     entries = [

@@ -9,7 +9,10 @@ from harness.build.toolkit import Toolkit
 from harness.console import note
 
 DECODE_LOGITS = "decode-logits"
+DECODE_TEXT = "decode-text"
 TRACE_LIBRARY = "libggml-kernels-trace.so"
+
+_LLAMA_LIBRARIES = ["-Lbin", "-lllama", "-lggml", "-lggml-base", "-Wl,-rpath,$ORIGIN"]
 
 
 def compiler() -> str:
@@ -21,8 +24,13 @@ def build_decoder(folder: BuildFolder) -> None:
     """Compile the driver of decode steps, if it is out of date. It links the build's libraries."""
     tree = folder.checkout.path
     includes = [f"-I{tree / 'include'}", f"-I{tree / 'ggml' / 'include'}"]
-    libraries = ["-Lbin", "-lllama", "-lggml", "-lggml-base", "-Wl,-rpath,$ORIGIN"]
-    _compile(folder, "decode-logits.cpp", DECODE_LOGITS, includes + libraries)
+    _compile(folder, "decode-logits.cpp", DECODE_LOGITS, includes + _LLAMA_LIBRARIES)
+
+
+def build_text_decoder(folder: BuildFolder) -> None:
+    """Compile the driver that runs a model on a text, if it is out of date. It needs the attention patches."""
+    includes = [f"-I{folder.checkout.path / name}" for name in ("include", "ggml/include", "src")]
+    _compile(folder, "decode-text.cpp", DECODE_TEXT, includes + _LLAMA_LIBRARIES)
 
 
 def build_tracer(folder: BuildFolder, toolkit: Toolkit) -> None:
@@ -36,7 +44,7 @@ def _compile(folder: BuildFolder, name: str, product: str, flags: list[str]) -> 
     source = paths.PACKAGE / "native" / name
     target = folder.path / "bin" / product
     stamp = folder.path / f"{product}.stamp"
-    public_headers = folder.checkout.git("ls-files", "-s", "include", "ggml/include")
+    public_headers = folder.checkout.git("ls-files", "-s", "include", "ggml/include", "src/llama-ext.h")
     inputs = hashlib.sha256(source.read_bytes() + repr([compiler(), flags, public_headers]).encode()).digest()
     if target.exists() and stamp.exists() and stamp.read_bytes() == inputs:
         return

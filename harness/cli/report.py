@@ -6,6 +6,9 @@ from typing import Annotated
 
 import typer
 
+from harness.attention import quality_report, quality_result
+from harness.attention import report as evaluation_report
+from harness.attention import result as evaluation
 from harness.console import note
 from harness.errors import CheckFailed, UserError
 from harness.measure.result import Result
@@ -18,9 +21,15 @@ class Format(StrEnum):
     CSV = "csv"
 
 
-def show(outcome: Result, format: Format) -> None:
+def show(outcome: files.ResultFile, format: Format = Format.TABLE) -> None:
     """Print a result's report, then fail if its run did."""
-    if format is Format.CSV:
+    if isinstance(outcome, checks.CheckFile):
+        _print("the checks", checks.report(outcome), format)
+    elif isinstance(outcome, evaluation.Result):
+        _print("the evaluation", evaluation_report.of(outcome), format)
+    elif isinstance(outcome, quality_result.Result):
+        _print("the test of quality", quality_report.of(outcome), format)
+    elif format is Format.CSV:
         print(text.comma_separated(outcome), end="", flush=True)
         _fail("the A/B", analysis.failures(outcome))
     else:
@@ -41,7 +50,7 @@ def _fail(subject: str, failures: list[str]) -> None:
 def report_command(
     paths: Annotated[list[Path], typer.Argument(metavar="RESULT.json...", help="Several A/B results are merged.")],
     format: Annotated[Format, typer.Option(help="What to print.")] = Format.TABLE,
-    plots: Annotated[Path | None, typer.Option(metavar="DIR", help="Write ratio.png and bandwidth.png here.")] = None,
+    plots: Annotated[Path | None, typer.Option(metavar="DIR", help="Write the plots here.")] = None,
     merge: Annotated[Path | None, typer.Option(metavar="OUT.json", help="Write the merged result here.")] = None,
     against: Annotated[Path | None, typer.Option(metavar="RESULT.json", help="Fail if worse than this.")] = None,
 ) -> None:
@@ -50,32 +59,31 @@ def report_command(
         raise UserError("--against prints a table or Markdown. Leave out --format csv.")
     outcome = files.merged(paths)
     comparison = gate.compare(outcome, files.load(against)) if against else None
-    if isinstance(outcome, Result):
-        _write(outcome, merge, plots)
-    elif merge or plots or format is Format.CSV:
-        raise UserError(f"{paths[0]} is from `{files.command(outcome)}`. --merge, --plots and CSV are for an A/B.")
+    if not isinstance(outcome, Result) and (merge or format is Format.CSV):
+        raise UserError(f"{paths[0]} is from `{files.command(outcome)}`. --merge and CSV are for an A/B.")
+    if merge and merge.exists():
+        raise UserError(f"{merge} exists. Name a new file for the merged result.")
+    if plots:
+        draw(outcome, plots)
+    if merge and isinstance(outcome, Result):
+        outcome.save(merge)
+        note(f"wrote {merge}")
     if comparison:
         _print("the gate", comparison, format)
         note("the gate passed")
-    elif isinstance(outcome, Result):
-        show(outcome, format)
-    elif isinstance(outcome, checks.CheckFile):
-        _print("the checks", checks.report(outcome), format)
     else:
-        raise UserError(f"{paths[0]} is from `harness eval`. Name a baseline for it with --against.")
+        show(outcome, format)
 
 
-def _write(outcome: Result, merge: Path | None, plots: Path | None) -> None:
-    if merge:
-        if merge.exists():
-            raise UserError(f"{merge} exists. Name a new file for the merged result.")
-        outcome.save(merge)
-        note(f"wrote {merge}")
-    if plots:
-        from harness.report.plots import write  # Matplotlib is slow to import.
+def draw(outcome: files.ResultFile, folder: Path) -> None:
+    """Write a result's plots."""
+    from harness.attention import plot  # Matplotlib is slow to import.
+    from harness.report import plots
 
-        written = write(outcome, plots)
-        note(f"wrote {' and '.join(map(str, written))}" if written else "no row has enough samples to plot")
+    if not isinstance(outcome, Result | evaluation.Result):
+        raise UserError(f"a result of `{files.command(outcome)}` has no plot. --plots is for an A/B or an evaluation.")
+    written = plots.write(outcome, folder) if isinstance(outcome, Result) else plot.write(outcome, folder)
+    note(f"wrote {' and '.join(map(str, written))}" if written else "no row has enough samples to plot")
 
 
 def register(app: typer.Typer) -> None:

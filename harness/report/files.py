@@ -1,9 +1,10 @@
-"""Reads a result file of any kind: of `ab`, `check -o` or `eval`."""
+"""Reads a result file of any kind: of `ab`, `check -o`, `eval` or `quality`."""
 
 import json
 from collections.abc import Sequence
 from pathlib import Path
 
+from harness.attention import quality_result
 from harness.attention import result as evaluation
 from harness.errors import UserError
 from harness.measure import result
@@ -11,9 +12,14 @@ from harness.measure.records import structure
 from harness.report import checks
 from harness.report.checks import CheckFile
 
-ResultFile = result.Result | CheckFile | evaluation.Result
+ResultFile = result.Result | CheckFile | evaluation.Result | quality_result.Result
 
-_COMMANDS = {result.Result: "harness ab", CheckFile: "harness check", evaluation.Result: "harness eval"}
+_COMMANDS = {
+    result.Result: "harness ab",
+    CheckFile: "harness check",
+    evaluation.Result: "harness eval",
+    quality_result.Result: "harness quality",
+}
 
 
 def command(file: ResultFile) -> str:
@@ -32,8 +38,12 @@ def load(path: Path) -> ResultFile:
         return result.load(path)
     if kind == evaluation.KIND:
         return evaluation.load(path)
+    if kind == quality_result.KIND:
+        return quality_result.load(path)
     if kind != checks.KIND:
-        raise UserError(f"{path} is of the kind {kind!r}. Name a file of `harness ab`, `check -o` or `eval`.")
+        raise UserError(
+            f"{path} is of the kind {kind!r}. Name a file of `harness ab`, `check -o`, `eval` or `quality`."
+        )
     if (version := document.get("format")) != checks.FORMAT:
         raise UserError(f"{path} has format {version}, and this harness reads {checks.FORMAT}. Update ggml-kernels.")
     try:

@@ -50,7 +50,7 @@ def compare(candidate: ResultFile, baseline: ResultFile) -> Report:
     else:
         raise UserError(
             f"the result is from `{files.command(candidate)}` and the baseline from `{files.command(baseline)}`. "
-            "Name two files of one command."
+            "Name two files of `ab`, of `check -o` or of `eval`."
         )
     source = f"Baseline: tree {theirs.build.get('tree', 'unknown')[:12]}"
     return replace(report, conditions=[*report.conditions, source], caveats=report.caveats + _differences(ours, theirs))

@@ -1,0 +1,36 @@
+"""The build that has the attention op, and the driver that runs a model on a text in it."""
+
+from pathlib import PurePosixPath
+
+from harness import paths
+from harness.build import builds, native
+from harness.build.builds import Build
+from harness.build.cmake import BuildFolder
+from harness.errors import UserError
+from harness.source import series
+from harness.source.checkout import Checkout
+from harness.source.series import Patch, Series
+
+_HEADER = "ggml-attn.h"
+
+
+def op_patch(patches: Series) -> Patch | None:
+    """The patch that declares the op, if the series has it."""
+    return next((p for p in patches.patches if any(PurePosixPath(file).name == _HEADER for file in p.files)), None)
+
+
+def ensure(*, cpu: bool) -> Build:
+    """Refuses before it builds, if the series lacks the op."""
+    if op_patch(series.load()) is None:
+        remedy = "Pack the bundle again with" if paths.bundle_root() else "Set"
+        raise UserError(f"the attention op is a draft, and is not in this series. {remedy} {series.DRAFTS}=attention.")
+    return builds.ensure(cpu=cpu, targets=["llama"])
+
+
+def add_driver(build: Build) -> None:
+    """Compile `decode-text` into the build's binaries, if it is out of date. A bundle carries it."""
+    if paths.bundle_root():
+        return
+    place = build.bin.parent
+    with paths.cache_lock():
+        native.build_text_decoder(BuildFolder(Checkout(place.with_name("llama.cpp")), place.name))

@@ -1,0 +1,99 @@
+"""The shapes, settings and thresholds in eval/."""
+
+import tomllib
+from dataclasses import dataclass, field
+from typing import TypeVar
+
+from harness import paths
+from harness.attention.result import Shape
+from harness.errors import UserError
+from harness.measure.records import structure
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Setting:
+    """A version of the ladder, and the fields of `ggml_attn_params` that differ from its defaults."""
+
+    name: str
+    version: str
+    options: dict[str, float] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Requirement:
+    """A run that includes this shape and these inputs fails unless a setting of the version passes there."""
+
+    version: str
+    inputs: str
+    shape: Shape
+
+
+@dataclass(frozen=True)
+class Extent:
+    trials: int
+    shapes: list[Shape]
+
+    def __post_init__(self) -> None:
+        if self.trials < 1 or not self.shapes:
+            raise ValueError("it needs a trial and a shape")
+
+
+@dataclass(frozen=True)
+class Evaluation(Extent):
+    threshold: float
+    types: list[str]
+    inputs: list[str]
+    precheck: Extent
+    setting: list[Setting] = field(default_factory=list)
+    must_pass: list[Requirement] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Retrieval:
+    """The text gets one `question` and its `answer` for each key. Each question is then asked again at its end."""
+
+    text: str
+    question: str
+    answer: str
+    keys: list[str]
+
+    def __post_init__(self) -> None:
+        if not self.keys or "{key}" not in self.question or "{number}" not in self.answer:
+            raise ValueError("the retrieval needs keys, a {key} in its question and a {number} in its answer")
+        if len(set(self.keys)) < len(self.keys):
+            raise ValueError("a key of the retrieval is there twice")
+
+
+@dataclass(frozen=True)
+class Quality:
+    """The last `steps` of `tokens` are decoded one by one. The texts are files of the pinned upstream."""
+
+    tokens: int
+    steps: int
+    texts: list[str]
+    max_kl: dict[str, float]
+    retrieval: Retrieval
+
+    def __post_init__(self) -> None:
+        if not 2 <= self.steps < self.tokens:
+            raise UserError(f"cannot decode {self.steps} of {self.tokens} tokens. Take 2 or more, and leave a prompt.")
+        if not self.texts or not self.max_kl:
+            raise ValueError("it needs a text and a budget")
+
+
+def evaluation() -> Evaluation:
+    return _read(Evaluation, "eval.toml")
+
+
+def quality() -> Quality:
+    return _read(Quality, "quality.toml")
+
+
+def _read(kind: type[T], name: str) -> T:
+    path = paths.data("eval") / name
+    try:
+        return structure(kind, tomllib.loads(path.read_text(encoding="utf-8-sig")))
+    except ValueError as error:
+        raise UserError(f"{path}: {error}. docs/evaluation.md describes the format.") from None

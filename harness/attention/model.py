@@ -1,0 +1,119 @@
+"""Drives `decode-text` (harness/native/decode-text.cpp) on one model."""
+
+import hashlib
+import json
+import os
+import tempfile
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from harness import paths, process
+from harness.attention.inputs import Capture
+from harness.attention.reference import Array
+from harness.build.builds import Build
+from harness.build.native import DECODE_TEXT
+from harness.console import note
+from harness.errors import UserError
+from harness.measure import arms
+
+REWIND = -1
+"""Among the tokens of the decode steps, this one goes back to the end of the prefix."""
+
+
+@dataclass(frozen=True)
+class Text:
+    name: str
+    content: str
+
+    @classmethod
+    def read(cls, path: Path, name: str | None = None) -> "Text":
+        try:
+            content = path.read_text(encoding="utf-8-sig")
+        except UnicodeDecodeError:
+            content = "\0"
+        if "\0" in content:
+            raise UserError(f"{path} is not UTF-8 text. Save it as UTF-8.")
+        return cls(name or path.name, content)
+
+
+@dataclass(frozen=True)
+class Decoded:
+    """Each step's logits, the nodes that the steps computed by op, and llama.cpp's counts of transformed attention."""
+
+    logits: Array
+    ops: dict[str, int]
+    counts: dict[str, int]
+
+
+@dataclass(frozen=True)
+class Model:
+    build: Build
+    path: Path
+    threads: int | None = None
+
+    @cached_property
+    def sha256(self) -> str:
+        with self.path.open("rb") as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()
+
+    def tokenize(self, pieces: Sequence[str]) -> tuple[list[int], list[list[int]]]:
+        """The tokens that start a sequence, and those of each piece."""
+        reply = self._run("tokenize", [], "".join(f"{piece}\0" for piece in pieces))
+        return reply["start"], reply["tokens"]
+
+    def first_tokens(self, text: Text, count: int) -> list[int]:
+        start, (tokens,) = self.tokenize([text.content])
+        if len(start + tokens) < count:
+            raise UserError(
+                f"{text.name} has {len(start + tokens)} tokens, and {count} are needed. "
+                "Name a longer text, or pass a smaller --tokens."
+            )
+        return (start + tokens)[:count]
+
+    def capture(self, text: Text, count: int, source: str) -> Capture:
+        """Q, K and V as flash attention gets them, from one head of each layer that has the first layer's head size."""
+        reply, values = self._run_on_tokens("capture", self.first_tokens(text, count))
+        sizes = reply["head_sizes"]
+        if not sizes:
+            raise UserError(
+                f"{self.path} has no layer of flash attention with equal K and V heads. Name another model."
+            )
+        layers = np.split(values, 3 * count * np.cumsum(sizes[:-1], dtype=int))
+        heads = np.stack([layer.reshape(3, count, -1) for layer in layers if layer.size == layers[0].size])
+        # Trials take the heads in order, so any few of them should come from all over the model.
+        return Capture(np.random.default_rng(0).permutation(heads), source)
+
+    def state_path(self, prefix: Sequence[int]) -> Path:
+        """Where the KV cache of a prefix is kept. Prefill is exact, so it serves every budget."""
+        key = [self.sha256, self.build.info["upstream"], arms.device(self.build), list(prefix)]
+        return paths.home() / "states" / hashlib.sha256(json.dumps(key).encode()).hexdigest()[:32]
+
+    def decode(self, prefix: list[int], steps: list[int], budget: str | None) -> Decoded:
+        """One decode step a token. `budget` is as for --attn-transform, and None is exact attention."""
+        state = self.state_path(prefix)
+        if not state.exists():
+            note(f"  reading a prompt of {len(prefix)} tokens")
+            with paths.atomic_write(state) as partial:
+                self._run_on_tokens("decode", prefix, str(len(prefix)), partial)
+        env = {"LLAMA_ATTN_TRANSFORM": budget, "LLAMA_ATTN_TRANSFORM_MIN": "1"} if budget else {}
+        reply, logits = self._run_on_tokens("decode", prefix + steps, str(len(prefix)), state, **env)
+        return Decoded(logits.reshape(-1, reply["vocab"]), reply["ops"], reply["counts"])
+
+    def _run_on_tokens(self, mode: str, tokens: list[int], *args: str | Path, **env: str) -> tuple[Any, Array]:
+        threads = self.threads or len(os.sched_getaffinity(0))
+        with tempfile.TemporaryDirectory(prefix="ggml-kernels-") as scratch:
+            out = Path(scratch) / "values"
+            words = [arms.device(self.build), str(threads), out, *args]
+            return self._run(mode, words, " ".join(map(str, tokens)), **env), np.fromfile(out, np.float32)
+
+    def _run(self, mode: str, args: process.Command, input: str, **env: str) -> Any:
+        command = [self.build.bin / DECODE_TEXT, mode, self.path, *args]
+        completed = process.run(command, env=arms.patched(self.build).env(**env), input=input)
+        if completed.returncode != 0:
+            raise UserError(f"could not run {self.path.name}: {process.describe_failure(completed)}")
+        return json.loads(completed.stdout.splitlines()[-1])

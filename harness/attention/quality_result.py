@@ -1,0 +1,95 @@
+"""The result file of `harness quality`: every step's divergence, and the proof of each run's path."""
+
+import statistics
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+
+from harness.attention import result
+from harness.attention.config import Quality
+from harness.measure.result import Conditions
+
+KIND = "attention-quality"
+FORMAT = 1
+
+
+@dataclass(frozen=True)
+class Proof:
+    """The attention nodes that a run's steps computed, and llama.cpp's own counts of what it transformed."""
+
+    steps: int
+    exact_nodes: int
+    transformed_nodes: int
+    transformed_steps: int
+    exact_share_of_rows: float
+
+
+@dataclass(frozen=True)
+class TextRun:
+    """`divergences` holds each step's KL divergence from exact attention, and is empty for that itself."""
+
+    text: str
+    budget: str
+    proof: Proof
+    perplexity: float
+    same_top: float
+    divergences: list[float]
+
+    @property
+    def kl(self) -> float:
+        return statistics.fmean(self.divergences or [0])
+
+
+@dataclass(frozen=True)
+class RetrievalRun:
+    """`probabilities` holds what the model gave to each key's whole answer."""
+
+    budget: str
+    proof: Proof
+    found: list[str]
+    probabilities: dict[str, float]
+
+
+@dataclass
+class ModelResult:
+    name: str
+    sha256: str
+    types: list[str]
+    random_weights: bool
+    texts: list[TextRun] = field(default_factory=list)
+    retrieval: list[RetrievalRun] = field(default_factory=list)
+
+    def kl(self, budget: str) -> float | None:
+        """The mean over the texts that have run."""
+        means = [run.kl for run in self.texts if run.budget == budget]
+        return statistics.fmean(means) if means else None
+
+
+@dataclass
+class Result:
+    """`texts` holds the SHA-256 of each text."""
+
+    kind: str
+    format: int
+    started: str
+    conditions: Conditions
+    config: Quality
+    texts: dict[str, str]
+    finished: bool = False
+    models: list[ModelResult] = field(default_factory=list)
+
+    def failures(self) -> list[str]:
+        if not self.finished:
+            return ["the run was not finished. Run `harness quality` again; the prompts that it read are kept."]
+        return [
+            f"{model.name} at {budget}: a KL divergence of {kl:.4f} is above {limit:g}"
+            for model in self.models
+            for budget, limit in self.config.max_kl.items()
+            if (kl := model.kl(budget) or 0) > limit
+        ]
+
+    def save(self, path: Path) -> None:
+        result.write(path, asdict(self))
+
+
+def load(path: Path) -> Result:
+    return result.read(path, Result, KIND, FORMAT, "harness quality")

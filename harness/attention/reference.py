@@ -1,0 +1,114 @@
+"""Exact attention and each version of the ladder in NumPy, written from the definitions in docs/ladder.md.
+
+Each function serves one KV head: q is (heads of the group, queries, d), k is (n, d) and v is (n, d_v).
+A mask is (queries, n). The result is (heads, queries, d_v), in float64.
+"""
+
+import math
+from typing import Any
+
+import numpy as np
+import scipy
+from numpy.typing import NDArray
+
+Array = NDArray[Any]
+
+_QUERIES_AT_ONCE = 256
+
+
+def exact(q: Array, k: Array, v: Array, mask: Array | None = None, *, scale: float | None = None) -> Array:
+    scale = scale or 1 / math.sqrt(q.shape[-1])
+    k, v = k.astype(np.float64), v.astype(np.float64)
+    parts = []
+    for start in range(0, q.shape[1], _QUERIES_AT_ONCE):
+        some = slice(start, start + _QUERIES_AT_ONCE)
+        parts.append(_weighted_mean(scale * (q[:, some] @ k.T) + (0 if mask is None else mask[some]), v))
+    return np.concatenate(parts, axis=1)
+
+
+def pool(
+    q: Array,
+    k: Array,
+    v: Array,
+    *,
+    n_rows: int | None = None,
+    n_channels: int | None = None,
+    scale: float | None = None,
+) -> Array:
+    n, d = k.shape
+    rows = n // n_rows if n_rows else math.gcd(n, 4)
+    columns = d // n_channels if n_channels else math.gcd(d, 4)
+    query_rows = 1 if q.shape[1] == 1 else rows
+
+    def tile_means(x: Array, height: int) -> Array:
+        tiles = x.reshape(*x.shape[:-2], -1, height, x.shape[-1] // columns, columns)
+        return np.asarray(tiles.mean(axis=(-3, -1), dtype=np.float64))
+
+    reduced = exact(tile_means(q, query_rows), tile_means(k, rows), tile_means(v, rows), scale=scale)
+    return reduced.repeat(query_rows, axis=1).repeat(columns, axis=2)
+
+
+def refine(
+    q: Array,
+    k: Array,
+    v: Array,
+    mask: Array | None = None,
+    *,
+    n_rows: int | None = None,
+    n_channels: int | None = None,
+    block: int | None = None,
+    window: int = 64,
+    pooled: bool = False,
+    spread: float = 1.0,
+    scale: float | None = None,
+    summary_type: type = np.float32,
+) -> Array:
+    """`summary_type` is np.float16 unless K is stored as F32."""
+    n, d = k.shape
+    n_rows, n_channels = n_rows or n // math.gcd(n, 8), n_channels or d
+    block = block or (math.gcd(n_rows, 16) if n_channels == d else 1)
+    scale = scale or 1 / math.sqrt(d)
+    q, k, v = (x.astype(np.float64) for x in (q, k, v))
+
+    keys, values = k.reshape(-1, block, d), v.reshape(-1, block, v.shape[1])
+    mean, std, value_mean = (
+        x.astype(summary_type if block > 1 else np.float64) for x in (keys.mean(1), keys.std(1), values.mean(1))
+    )
+
+    result = np.empty((*q.shape[:2], v.shape[1]))
+    for index, heads in enumerate(q.swapaxes(0, 1)):
+        entries = np.zeros(n) if mask is None else mask[index].astype(np.float64)
+        candidates = np.arange(n // block) if mask is None else _candidates(entries, block, window)
+        passed_over = candidates[:0]
+        if len(candidates) > n_rows // block:
+            reduced = _largest_channels(heads, n_channels)
+            scores = scale * (reduced @ mean[candidates].T + spread * np.abs(reduced) @ std[candidates].T)
+            rank = scipy.special.log_softmax(scores, axis=1).max(axis=0)
+            passed_over = candidates[np.argsort(-rank, kind="stable")[n_rows // block :]]
+
+        logits = scale * heads @ k.T + entries
+        logits.reshape(len(heads), -1, block)[:, passed_over] = -np.inf
+        stand_ins = passed_over if pooled else passed_over[:0]
+        logits = np.hstack([logits, scale * heads @ mean[stand_ins].T + math.log(block)])
+        result[:, index] = _weighted_mean(logits, np.vstack([v, value_mean[stand_ins]]))
+    return result
+
+
+def _candidates(entries: Array, block: int, window: int) -> Array:
+    visible = np.flatnonzero(entries > -np.inf)
+    always_exact = np.concatenate([visible[:1], visible[::-1][:window]]) // block
+    return np.setdiff1d(np.flatnonzero((entries.reshape(-1, block) == 0).all(axis=1)), always_exact)
+
+
+def _largest_channels(heads: Array, count: int) -> Array:
+    reduced = heads.copy()
+    np.put_along_axis(reduced, np.argsort(-np.abs(heads), axis=1, kind="stable")[:, count:], 0, axis=1)
+    return reduced
+
+
+def _weighted_mean(logits: Array, values: Array) -> Array:
+    """The softmax of the logits times the values, and zeros where every logit is -inf."""
+    top = logits.max(axis=-1, keepdims=True)
+    weights = np.exp(logits - np.where(top > -np.inf, top, 0))
+    # The largest weight is 1, so only an empty sum is below that.
+    return np.asarray(weights @ values / np.maximum(weights.sum(axis=-1, keepdims=True), 1))

@@ -1,0 +1,158 @@
+import json
+import shutil
+import subprocess
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from harness import paths
+from harness.attention import config, evaluate, inputs, report, result, worker
+from harness.attention.config import Setting
+from harness.attention.inputs import Capture
+from harness.attention.result import EXACT, Problem, Result, Row, Shape, Trial
+from harness.errors import UserError
+from harness.measure.result import Conditions
+from harness.source import series
+
+DEFAULT = Problem(Shape(4096, 256, 1024, 64), 4096, "f16", "uniform")
+
+
+def row(setting, *errors, ms=1.0):
+    trials = [Trial(seed, error, ms * 1e6, 2_000_000) for seed, error in enumerate(errors)]
+    return Row(DEFAULT, setting, setting.split()[0], trials=trials, declined=None if trials else "no kernel")
+
+
+def outcome(*rows):
+    return Result(result.KIND, result.FORMAT, "", Conditions("A GPU", "1", {}, None, {}), False, 0.95, rows=list(rows))
+
+
+def test_accuracy_and_score_follow_their_formulas():
+    measured = row("pool", 0.25, 1.5, None, ms=4)
+    assert measured.accuracy == pytest.approx(0.75 / 3)
+    assert measured.score == pytest.approx(1 / (1.25 * 4 * 2) + 1 / (2.5 * 4 * 2))
+
+
+def test_a_failing_setting_ranks_below_every_passing_one_and_is_still_reported():
+    rows = [
+        row("other"),
+        row("pool", 1.0, ms=0.001),
+        row("refine", 0.049, ms=9),
+        row(EXACT, 0.0),
+        row("refine x", 0.051),
+    ]
+    ((_, ranked),) = outcome(*rows).rankings()
+    assert [each.setting for each in ranked] == [EXACT, "refine", "pool", "refine x", "other"]
+    verdicts = [line.split("  ")[-1].strip() for line in report.of(outcome(*rows)).terminal().splitlines()[-5:]]
+    assert verdicts == ["passes", "passes", "fails", "fails", "declined: no kernel"]
+
+
+@pytest.mark.parametrize(
+    ("rows", "message"),
+    [
+        ([row(EXACT, 0.0), row("pool", 1.0), row("refine", 0.03)], None),
+        ([row(EXACT, 0.0), row("pool", 0.0), row("refine", 0.06)], "no setting of refine reaches"),
+        ([row(EXACT, 0.5), row("refine", 0.0)], "differs from NumPy"),
+        ([row(EXACT, 0.0), row("pool", None), row("refine", 0.0)], "not finite"),
+        ([row(EXACT, 0.0), row("refine")], "no setting ran (no kernel)"),
+    ],
+)
+def test_what_fails_a_run(harness, tmp_path, rows, message):
+    outcome(*rows).save(tmp_path / "r.json")
+    shown = harness("report", "r.json")
+    assert shown.returncode == (1 if message else 0), shown.stderr
+    assert (message or "") in shown.stdout
+
+
+@pytest.mark.parametrize(("drafts", "chosen"), [("", "attention"), ("all", "all")])
+def test_the_script_turns_the_draft_on(tmp_path, monkeypatch, drafts, chosen):
+    script = shutil.copy(paths.PACKAGE.parent / "scripts/eval.sh", tmp_path)
+    (tmp_path / "run.sh").write_text(f'#!/bin/sh\nprintf "%s|" "${series.DRAFTS}" "$@"\n')
+    (tmp_path / "run.sh").chmod(0o755)
+    monkeypatch.setenv(series.DRAFTS, drafts)
+    assert subprocess.check_output([script, "-o", "a b"], text=True) == f"{chosen}|eval|-o|a b|"
+
+
+def test_the_precheck_runs_the_real_op_and_says_what_it_is(draft_build, harness, tmp_path):
+    ran = harness("eval", "--cpu", "--plots", "the plöts")
+    assert ran.returncode == 0, ran.stderr
+    assert "CPU precheck" in ran.stdout
+    assert "CPU precheck" in (tmp_path / "the plöts/error.svg").read_text()
+
+    (file,) = tmp_path.glob("results/eval-*.json")
+    saved = result.load(file)
+    assert harness("report", file).stdout == ran.stdout
+    assert len(saved.rankings()) == 4
+    for problem, rows in saved.rankings():
+        errors = {each.setting: [trial.error for trial in each.trials] for each in rows}
+        assert max(errors[EXACT]) < 1e-3
+        assert min(errors["pool"]) > 0.5
+        assert len(set(errors["refine"])) == 2
+        # Q and the result in F32, and K and V in their type.
+        assert rows[0].trials[0].memory == 256 * 64 * (8 + {"f16": 4, "f32": 8}[problem.type])
+
+
+def test_refine_passes_at_the_default_shape_on_uniform_inputs(draft_build, harness, tmp_path):
+    shape = ["--shape", "4096,256,1024,64", "--inputs", "uniform", "--type", "f16"]
+    ran = harness("eval", "--cpu", *shape, "--trials", 1, "-o", "r.json")
+    assert ran.returncode == 0, ran.stderr
+    saved = result.load(tmp_path / "r.json")
+    assert {each.setting for each in saved.rows if saved.passes(each)} == {EXACT, "refine"}
+
+
+def test_a_setting_that_does_not_fit_is_declined_with_the_reason(draft_build, tmp_path):
+    data = replace(config.evaluation(), setting=[Setting("odd", "refine", {"block": 7}), Setting("new", "nope")])
+    jobs = evaluate.plan([Shape(64, 64)], ["f32"], ["normal"], 1, queries=1)
+    rows = {r.setting: r for r in evaluate.run(draft_build, jobs, data, tmp_path / "r.json", precheck=True).rows}
+    assert (rows["pool"].options["n_rows"], rows["refine"].options["n_rows"]) == (16, 8)
+    assert "divide" in rows["odd"].declined
+    assert "no version 'nope'" in rows["new"].declined
+
+
+@pytest.mark.gpu
+@pytest.mark.usefixtures("draft_build")
+def test_the_precheck_shape_on_the_gpu(harness, tmp_path):
+    ran = harness("eval", "--shape", "256,64,64,16", "--trials", 2, "-o", "r.json")
+    assert ran.returncode == 0, ran.stderr
+    assert result.load(tmp_path / "r.json").conditions.gpu
+
+
+@pytest.mark.parametrize(
+    ("args", "message"),
+    [
+        ([], "Set GGML_KERNELS_DRAFTS=attention"),
+        (["--shape", "4096,256,1000,64"], "n' = 1000 does not divide n = 4096"),
+        (["--shape", "4096x256"], "is not a shape"),
+        (["--inputs", "unifrom"], "unknown inputs 'unifrom'"),
+        (["--inputs", "other.json"], "is no capture"),
+        (["-o", "other.json"], "exists"),
+    ],
+)
+def test_bad_input_gets_one_line(harness, tmp_path, monkeypatch, args, message):
+    monkeypatch.delenv(series.DRAFTS, raising=False)
+    (tmp_path / "other.json").write_text(json.dumps({"format": 1}))
+    refused = harness("eval", *args)
+    assert (refused.returncode, refused.stdout, len(refused.stderr.splitlines())) == (2, "", 1), refused.stderr
+    assert message in refused.stderr
+
+
+@pytest.mark.parametrize("options", [{"blocks": 16}, {"block": 1.5}])
+def test_an_option_that_the_op_cannot_take_is_refused(options):
+    with pytest.raises(UserError, match="cannot have block"):
+        evaluate.validate([Setting("odd", "refine", options)])
+
+
+def test_a_capture_joins_the_shapes_that_it_fits(tmp_path):
+    heads = np.random.default_rng(0).standard_normal((3, 3, 2000, 64), np.float32)
+    Capture(heads, "a model").save(path := tmp_path / "a café.npz")
+    (job,) = evaluate.plan(config.evaluation().shapes, ["f32"], [str(path)], 10, queries=1)
+    assert (str(job.problem.shape), job.trials, job.source) == ("1024,64,256,16", 3, "a model")
+    q, _, v = inputs.draw(job.problem, 2, Capture.load(path))
+    assert np.array_equal(q, heads[2, 0, 1023:1024]) and np.array_equal(v, heads[2, 2, :1024])
+    with pytest.raises(UserError, match="--shape 2000,64"):
+        evaluate.plan([DEFAULT.shape], ["f32"], [str(path)], 10, None)
+
+
+def test_the_error_is_relative_in_the_frobenius_norm():
+    assert worker.relative_error(np.array([[3.0, 1], [0, 4]]), np.array([[3.0, 0], [0, 4]])) == 0.2
+    assert worker.relative_error(np.array([np.nan]), np.ones(1)) is None

@@ -1,0 +1,136 @@
+import math
+
+import numpy as np
+import pytest
+
+from harness import paths
+from harness.attention import build, config, quality, quality_result, reference, result, retrieval
+from harness.attention.inputs import Capture
+from harness.attention.model import REWIND, Decoded, Model, Text
+from harness.attention.quality_result import ModelResult, Proof, RetrievalRun, TextRun
+from harness.errors import CheckFailed
+from harness.measure.result import Conditions
+from harness.models import synth
+
+PROSE = (paths.PACKAGE.parent / "LICENSE").read_text() * 3
+
+
+@pytest.fixture
+def model(draft_build):
+    build.add_driver(draft_build)
+    return Model(draft_build, synth.ensure("tiny-qwen3"), threads=1)
+
+
+@pytest.fixture
+def text(tmp_path):
+    """As Windows saves it."""
+    path = tmp_path / "a café.txt"
+    path.write_text(PROSE, encoding="utf-8-sig", newline="\r\n")
+    return path
+
+
+def test_quality_runs_each_budget_through_real_decode_steps(model, text, harness, tmp_path):
+    size = ["--tokens", 1024, "--steps", 8, "--threads", 1]
+    ran = harness("quality", model.path, "--cpu", "--text", text, *size, "-o", "q.json")
+    assert "random weights" in ran.stdout, ran.stderr
+    (saved,) = quality_result.load(tmp_path / "q.json").models
+    exact, eighth, quarter = saved.texts
+    assert exact.kl == 0 < quarter.kl < eighth.kl
+    assert 1 / 8 < eighth.proof.exact_share_of_rows < quarter.proof.exact_share_of_rows < 1 / 2
+    assert eighth.proof.transformed_nodes == exact.proof.exact_nodes >= 8
+    assert [run.found for run in saved.retrieval] == [[], [], []]
+    assert ran.returncode == (eighth.kl > 0.02 or quarter.kl > 0.008)
+
+
+@pytest.mark.parametrize(
+    ("kl", "finished", "failure"),
+    [(0.019, True, None), (0.021, True, "at 1/8: a KL divergence of 0.0210 is above 0.02"), (0, False, "not finished")],
+)
+def test_what_fails_a_result(harness, tmp_path, kl, finished, failure):
+    proof = Proof(2, 0, 4, 2, 0.2)
+    texts = [TextRun(name, "1/8", proof, 9.0, 1.0, [0.0, share * kl]) for name, share in (("a", 1), ("b", 3))]
+    models = [ModelResult("m", "", ["F16"], False, texts, [RetrievalRun("1/8", proof, ["x"], {"x": 0.9, "y": 0.1})])]
+    head = (quality_result.KIND, quality_result.FORMAT, "", Conditions(None, None, {}, None, {}), config.quality(), {})
+    quality_result.Result(*head, finished, models).save(tmp_path / "q.json")
+    shown = harness("report", "q.json")
+    assert "1 of 2" in shown.stdout
+    assert shown.returncode == (1 if failure else 0)
+    assert (failure or "") in shown.stderr
+
+
+def test_the_whole_budget_is_exact_so_the_divergence_is_the_transform_s(model):
+    tokens = model.first_tokens(Text("prose", PROSE), 260)
+    exact, whole, eighth = (model.decode(tokens[:256], tokens[256:], budget) for budget in (None, "1", "1/8"))
+    assert quality.prove(whole, 4, "1").exact_share_of_rows == 1
+    floor, loss = (sum(quality.compare(exact.logits, run.logits, [0] * 4)[2]) for run in (whole, eighth))
+    assert floor < loss / 10
+
+
+def test_a_saved_prompt_and_a_rewind_give_the_logits_of_plain_decoding(model):
+    tokens = model.first_tokens(Text("prose", PROSE), 40)
+    plain = model.decode(tokens[:30], tokens[30:], None).logits
+    rewound = model.decode(tokens[:35], [*tokens[:3], REWIND, *tokens[35:]], None).logits
+    assert np.abs(rewound[3:] - plain[5:]).max() < 0.2 * np.abs(plain[4:-1] - plain[5:]).max()
+
+
+def test_captured_heads_are_the_model_s_and_feed_the_evaluation(model, text, harness, tmp_path):
+    assert harness("capture", model.path, "c.npz", "--cpu", "--text", text, "--tokens", 64).returncode == 0
+    capture = Capture.load(tmp_path / "c.npz")
+    # Attention is causal, so a shorter prompt has the same first rows.
+    shorter = model.capture(Text("prose", PROSE), 32, "").heads
+    assert np.abs(capture.heads[:, :, :32] - shorter).mean() < 0.02 * np.abs(shorter).mean()
+
+    ran = harness("eval", "--cpu", "--inputs", "c.npz", "--shape", f"64,{shorter.shape[-1]}", "-o", "r.json")
+    assert ran.returncode == 0, ran.stderr
+    assert f"{model.path.name}, random weights, on {text.name}" in ran.stdout
+    q, k, v = capture.heads[0]
+    exact, pooled = reference.exact(q[None], k, v), reference.pool(q[None], k, v)
+    row = next(r for r in result.load(tmp_path / "r.json").rows if (r.setting, r.problem.type) == ("pool", "f32"))
+    assert row.trials[0].error == pytest.approx(np.linalg.norm(pooled - exact) / np.linalg.norm(exact), rel=1e-3)
+
+
+def test_a_short_text_is_refused_before_any_run(model, text, harness, tmp_path):
+    refused = harness("quality", model.path, "--cpu", "--text", text)
+    assert refused.returncode == 2
+    assert "8193 are needed" in refused.stderr
+    assert not (tmp_path / "results").exists()
+
+
+def test_retrieval_credits_a_key_only_for_its_whole_number(model):
+    keys = config.quality().retrieval
+    haystack = retrieval.haystack(model, Text("prose", PROSE), keys, 1024)
+    assert len(haystack.prefix) == 1024
+
+    # A perfect reader: after each step, it gives the token that follows the question so far in the prefix.
+    prefix, logits, asked = "".join(map(chr, haystack.prefix)), [], ""
+    for token in haystack.steps:
+        asked = "" if token == REWIND else asked + chr(token)
+        if asked:
+            logits.append(np.arange(4096) == ord(prefix[prefix.index(asked) + len(asked)]))
+    logits = np.array(logits)
+    assert haystack.found(logits) == keys.keys
+    logits[-1] = ~logits[-1]
+    assert haystack.found(logits) == keys.keys[:-1]
+    assert list(haystack.probabilities(100 * logits).values()) == pytest.approx([1] * (len(keys.keys) - 1) + [0])
+
+
+def test_the_divergence_is_from_exact_attention():
+    exact, other = np.log([[0.6, 0.4], [0.2, 0.8]]), np.log([[0.1, 0.9], [0.2, 0.8]]) + 7
+    kl = 0.6 * math.log(6) + 0.4 * math.log(4 / 9)
+    perplexity, same_top, divergences = quality.compare(exact, other, [0, 1])
+    assert [perplexity, same_top, *divergences] == pytest.approx([0.08**-0.5, 0.5, kl, 0])
+
+
+@pytest.mark.parametrize(
+    ("budget", "ops", "transformed_steps"),
+    [
+        ("1/8", {"FLASH_ATTN_EXT": 8}, 0),
+        ("1/8", {"ATTN_TRANSFORM": 4, "FLASH_ATTN_EXT": 4}, 4),
+        ("1/8", {"ATTN_TRANSFORM": 8}, 3),
+        ("exact", {"ATTN_TRANSFORM": 8}, 4),
+    ],
+)
+def test_a_run_that_took_the_other_path_fails(budget, ops, transformed_steps):
+    decoded = Decoded(np.zeros((4, 2)), ops, {"n_tokens": transformed_steps, "n_rows": 0, "n_rows_exact": 0})
+    with pytest.raises(CheckFailed, match="did not take its path"):
+        quality.prove(decoded, 4, budget)
