@@ -1,7 +1,7 @@
 # Sourced by the other scripts, which set $root to the checkout. Sets $venv.
 # shellcheck shell=sh
 
-venv=$root/.venv
+venv=${root:?}/.venv
 
 fail() {
     echo "error: $1" >&2

@@ -1,0 +1,30 @@
+# Stage one. It runs a fork's code, so its token can only read.
+name: precheck
+
+on:
+  pull_request:
+  push:
+    branches: [main]
+
+permissions:
+  contents: read
+
+concurrency:
+  group: precheck-${{ github.event.pull_request.number || github.sha }}
+  cancel-in-progress: true
+
+jobs:
+  cpu:
+    runs-on: ubuntu-24.04
+    timeout-minutes: 90
+    steps:
+      - uses: actions/checkout@v6
+        with:
+          persist-credentials: false
+      - name: Install actionlint, which the tests use
+        run: |
+          GOBIN=$RUNNER_TEMP/bin go install github.com/rhysd/actionlint/cmd/actionlint@v1.7.12
+          echo "$RUNNER_TEMP/bin" >>"$GITHUB_PATH"
+      - run: .ci/run
+      - name: The series without the drafts
+        run: GGML_KERNELS_DRAFTS='' .ci/run

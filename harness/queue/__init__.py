@@ -1,0 +1,1 @@
+"""The queue of pull requests for the GPU runner, and their verdicts."""
