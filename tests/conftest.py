@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import signal
 import subprocess
 import sys
 import time
@@ -18,6 +19,8 @@ from harness.source import series, tree
 
 def pytest_configure() -> None:
     os.environ.setdefault(builds.QUICK, "1")
+    # A shell's background job ignores Ctrl-C, and so would the children that the tests interrupt.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_runtest_setup(item: pytest.Item) -> None:

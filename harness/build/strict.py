@@ -39,13 +39,11 @@ def _compile(source: Path, words: list[str], where: str) -> None:
         raise CheckFailed(f"{source.name} fails for {where}:\n{cmake.first_error(compiled.stderr.splitlines())}")
 
 
-def compile_one(source: Path, command: str, arch: str) -> None:
-    """Run the build's `command` for `source`, but for `arch` and with warnings as errors."""
-    words = [
-        re.sub(r"(compute|sm)_\d+[af]?", rf"\1_{arch}", word) if word.startswith("--generate-code") else word
-        for word in shlex.split(command)
-    ]
-    _compile(source, [*words, *_FATAL_WARNINGS], f"sm_{arch}")
+def compile_one(source: Path, command: str, archs: list[str]) -> None:
+    """Run the build's `command` for `source`, but for `archs` and with warnings as errors."""
+    words = [word for word in shlex.split(command) if not word.startswith("--generate-code")]
+    words += [f"--generate-code=arch=compute_{arch},code=sm_{arch}" for arch in archs]
+    _compile(source, [*words, *_FATAL_WARNINGS], ", ".join(f"sm_{arch}" for arch in archs))
 
 
 def check_syntax(source: Path, command: str) -> None:
@@ -58,17 +56,21 @@ def compile_changed(checkout: Checkout, folder: cmake.BuildFolder, archs: list[s
     commands = {Path(entry["file"]): entry["command"] for entry in folder.compile_commands()}
     changed = commits.changed_files(checkout, checkout.pin, checkout.head)
     sources = affected_sources({checkout.path / name for name in changed}, commands)
+    upstreams = {checkout.path / name for name in commits.files_in(checkout, checkout.pin)}
+    for unbuilt in [source for source in sources if source not in commands]:
+        if unbuilt not in upstreams:
+            raise CheckFailed(f"{unbuilt} is no part of the build. Move it, or hook it into a CMakeLists.txt.")
+        note(f"not compiling {unbuilt.name}, which belongs to a part of upstream that this build leaves out")
+        sources.remove(unbuilt)
     if not sources:
-        raise CheckFailed("the patches touch no C, C++ or CUDA file, so nothing was compiled.")
-    if unbuilt := [source for source in sources if source not in commands]:
-        raise CheckFailed(f"{unbuilt[0]} is no part of the build. Move it, or hook it into a CMakeLists.txt.")
+        raise CheckFailed("the patches touch no C, C++ or CUDA file of the build, so nothing was compiled.")
     if generated := [name for name in folder.targets() if name.endswith(".h")]:
         folder.build(generated)
     pool = ThreadPoolExecutor(cmake.jobs())
     try:
         host = [pool.submit(check_syntax, file, commands[file]) for file in sources if file.suffix != ".cu"]
         cuda = [file for file in sources if file.suffix == ".cu"]
-        for job in host + [pool.submit(compile_one, file, commands[file], arch) for file in cuda for arch in archs]:
+        for job in host + [pool.submit(compile_one, file, commands[file], archs) for file in cuda]:
             job.result()
     finally:
         pool.shutdown(cancel_futures=True)

@@ -162,6 +162,8 @@ def _top_k(operand: Input, k: int, strict: bool, graph: Graph, rng: Generator) -
         best = _ranking(values)[..., :k]
         if strict:
             return np.array_equal(got, best) if k <= MAX_SORTED else np.array_equal(np.sort(got), np.sort(best))
+        if got.min() < 0 or got.max() >= values.shape[-1]:
+            return False
         chosen, wanted = (np.sort(np.take_along_axis(values, indices, -1)) for indices in (got, best))
         return bool(np.diff(np.sort(got)).all()) and np.array_equal(chosen, wanted)
 

@@ -265,7 +265,7 @@ struct walk {
                 return prompt(seq, 2 + below(100), true);
             default:
                 // one more than the ubatch leaves a last ubatch of one token
-                return prompt(seq, below(3) ? 2 + below(200) : llama_n_ubatch(exact.ctx.get()) + 1, false);
+                return prompt(seq, below(3) ? 2 + below(400) : llama_n_ubatch(exact.ctx.get()) + 1, false);
         }
     }
 
@@ -299,7 +299,7 @@ int main(int argc, char ** argv) {
 
     llama_context_params params = llama_context_default_params();
 
-    params.n_ctx           = 512*N_SEQ;
+    params.n_ctx           = 1024*N_SEQ;
     params.n_ubatch        = 64;
     params.n_seq_max       = N_SEQ;
     params.n_threads       = params.n_threads_batch = 1;

@@ -40,7 +40,7 @@ def preload(tmp_path):
 
     def build(function):
         source, library = tmp_path / "preload.cpp", tmp_path / "preload.so"
-        source.write_text(f'#include <cstring>\nextern "C" {{ {function} }}\n')
+        source.write_text(f'#include <cstring>\n#include <dlfcn.h>\nextern "C" {{ {function} }}\n')
         process.output([native.compiler(), "-shared", "-fPIC", "-o", library, source], "compile")
         return {"LD_PRELOAD": str(library)}
 

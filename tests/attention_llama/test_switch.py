@@ -14,7 +14,10 @@ DEPTH, STEPS = 400, 8
 ON = ("--attn-transform", "1/8", "--attn-transform-min", "256")
 NO_OP = """
 const char * ggml_op_desc(const void *);
-bool ggml_backend_dev_supports_op(void *, const void * op) { return strncmp(ggml_op_desc(op), "ATTN_", 5) != 0; }
+bool ggml_backend_dev_supports_op(void * device, const void * op) {
+    const auto real = (decltype(&ggml_backend_dev_supports_op)) dlsym(RTLD_NEXT, __func__);
+    return strncmp(ggml_op_desc(op), "ATTN_", 5) != 0 && real(device, op);
+}
 """
 
 

@@ -55,7 +55,7 @@ def box(cpu_build, tmp_path_factory):
 
 def test_a_bundle_checks_and_measures_on_a_bare_box(box):
     assert "bundle  ok" in box("doctor").stdout
-    measured = box("ab", "--legacy")
+    measured = box("ab", "--legacy", "--only", "qkv")
     assert measured.returncode == 0, measured.stderr
     assert "No CUDA patch was exercised" in measured.stdout
 

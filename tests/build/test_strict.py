@@ -1,3 +1,5 @@
+import re
+
 import pytest
 
 from harness.build import builds, strict
@@ -27,6 +29,21 @@ def test_a_warning_in_a_host_file_fails(applied):
     (applied.root / "ggml_kernels/c/two.c").write_text("char two = 1000;\n")
     with pytest.raises(CheckFailed, match=r"(?s)two\.c fails for the host.*overflow"):
         compile_alone(applied, "two")
+
+
+def test_a_source_outside_the_build_is_left_out_only_if_it_is_upstreams(applied, capsys):
+    checkout = tree.apply(applied.series(), only="two")
+
+    def compile_only(name):
+        text = (checkout.path / "CMakeLists.txt").read_text()
+        (checkout.path / "CMakeLists.txt").write_text(re.sub(r"src/\S*\.c", f"src/{name}", text))
+        checkout.git("add", "CMakeLists.txt")
+        return [file.name for file in strict.compile_changed(checkout, builds.configured(checkout, None, None), [])]
+
+    assert compile_only("two.c") == ["two.c"]
+    assert "not compiling core.c" in capsys.readouterr().err
+    with pytest.raises(CheckFailed, match=r"two\.c is no part of the build"):
+        compile_only("core.c")
 
 
 def test_compiling_nothing_is_no_pass(applied):

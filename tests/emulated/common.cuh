@@ -2,7 +2,7 @@
 
 // Stands in for ggml-cuda's header, so that a host compiler can build the kernels. device.cpp runs their threads.
 
-#define GGML_COMMON_DECL_CPP
+#define GGML_COMMON_DECL_C // whose unions have no names, like CUDA's
 #include "ggml-common.h"
 #include "ggml-impl.h"
 

@@ -39,7 +39,9 @@ ggml_status ggml_graph_compute(ggml_cgraph * cgraph, ggml_cplan * cplan) {
                 launches += " PLANNED";
             }
         } else {
-            ggml_cgraph node = ggml_graph_view(cgraph, i, i + 1);
+            ggml_cgraph node = *cgraph;
+            node.nodes  += i;
+            node.n_nodes = 1;
             GGML_ASSERT(compute(&node, cplan) == GGML_STATUS_SUCCESS);
             launches += std::string(" ") + ggml_op_desc(cgraph->nodes[i]);
         }

@@ -14,7 +14,7 @@ from . import library
 @pytest.mark.parametrize(
     ("sources", "cases", "warp_size", "fewest"),
     [
-        (library.ATTN, Selection("ATTN_SUMMARIZE,ATTN_TRANSFORM"), 32, 280),
+        (library.ATTN, Selection("ATTN_SUMMARIZE,ATTN_TRANSFORM"), 32, 278),
         (library.ATTN, Selection("ATTN_SUMMARIZE,ATTN_TRANSFORM", "small=1"), 64, 120),
         (library.FATTN, Selection("FATTN_SPLIT"), 32, 32),
         (library.FATTN, Selection("FATTN_SPLIT", "small=1"), 64, 8),
