@@ -25,7 +25,9 @@ class Arm:
     def env(self, **extra: str) -> dict[str, str]:
         """The environment of this arm's processes."""
         inherited = {name: value for name, value in os.environ.items() if not _CLEARED.match(name)}
-        return inherited | self.build.env() | self.toggles | extra
+        # On a busy machine, threads that spin at each barrier make a small model many times slower.
+        defaults = {} if self.build.cuda else {"OMP_WAIT_POLICY": "passive"}
+        return defaults | inherited | self.build.env() | self.toggles | extra
 
     def patches_off(self, series: Series) -> set[str]:
         """The patches that this arm's toggles turn off, dependents included."""

@@ -64,5 +64,5 @@ def test_the_strict_compile_fails_on_a_warning_that_one_architecture_alone_has(r
     source.write_text("__global__ void kernel() {\n#if __CUDA_ARCH__ == 750\n    int unused;\n#endif\n}\n")
     command = f"'{real_toolkit.nvcc}' --generate-code=arch=compute_90,code=[sm_90] -c '{source}' -o kernel.o"
     strict.compile_one(source, command, ["90"])
-    with pytest.raises(CheckFailed, match=r"(?s)kernel\.cu fails for sm_75.*unused"):
+    with pytest.raises(CheckFailed, match=r"(?s)kernel\.cu fails for sm_90, sm_75.*unused"):
         strict.compile_one(source, command, ["90", "75"])
