@@ -19,6 +19,17 @@ bool ggml_backend_dev_supports_op(void * device, const void * op) {
     return strncmp(ggml_op_desc(op), "ATTN_", 5) != 0 && real(device, op);
 }
 """
+# Upstream's tools exit without waiting for their log's thread, and the totals are among its last lines.
+FLUSH_LOG = """
+extern "C++" {
+struct common_log * common_log_main();
+void common_log_flush(struct common_log *);
+}
+void llama_free(void * context) {
+    ((decltype(&llama_free)) dlsym(RTLD_NEXT, __func__))(context);
+    common_log_flush(common_log_main());
+}
+"""
 
 
 @pytest.fixture
@@ -31,8 +42,9 @@ def bench(run, models):
 
 
 @pytest.fixture
-def complete(run, models):
-    def start(*flags, **variables):
+def complete(run, models, preload):
+    def start(*flags, stand_in="", **variables):
+        variables |= preload(FLUSH_LOG + stand_in)
         common = ["-m", models["plain"], "-t", "1", "-c", "1024", "-n", STEPS + 1, "--temp", "0", "--ignore-eos"]
         return run("llama-completion", *common, "-no-cnv", "-v", "-p", "#" * DEPTH, *flags, **variables)
 
@@ -107,9 +119,9 @@ def test_a_flag_overrides_the_variable(complete):
 
 
 @pytest.mark.parametrize("obstacle", ["flash attention is off", "has no ATTN_TRANSFORM", "shorter than the minimum"])
-def test_it_declines_in_one_line(complete, preload, obstacle):
+def test_it_declines_in_one_line(complete, obstacle):
     flags = {"flash attention is off": ["-fa", "off"], "shorter than the minimum": [*ON[2:3], "2048"]}.get(obstacle)
-    done = complete(*ON, "--fit", "off", *(flags or []), **({} if flags else preload(NO_OP)))
+    done = complete(*ON, "--fit", "off", *(flags or []), stand_in="" if flags else NO_OP)
     assert totals(done) is None
     [line] = [line for line in done.stderr.splitlines() if "attn_transform:" in line]
     assert "declined" in line
