@@ -9,19 +9,18 @@ from harness.build.cmake import BuildFolder
 from harness.errors import UserError
 from harness.source import series
 from harness.source.checkout import Checkout
-from harness.source.series import Patch, Series
 
 _HEADER = "ggml-attn.h"
 
 
-def op_patch(patches: Series) -> Patch | None:
-    """The patch that declares the op, if the series has it."""
-    return next((p for p in patches.patches if any(PurePosixPath(file).name == _HEADER for file in p.files)), None)
+def has_op() -> bool:
+    """Whether the series, with the chosen drafts, declares the op."""
+    return any(PurePosixPath(file).name == _HEADER for patch in series.load().patches for file in patch.files)
 
 
 def ensure(*, cpu: bool) -> Build:
     """Refuses before it builds, if the series lacks the op."""
-    if op_patch(series.load()) is None:
+    if not has_op():
         remedy = "Pack the bundle again with" if paths.bundle_root() else "Set"
         raise UserError(f"the attention op is a draft, and is not in this series. {remedy} {series.DRAFTS}=attention.")
     return builds.ensure(cpu=cpu, targets=["llama"])

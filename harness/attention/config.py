@@ -1,15 +1,13 @@
 """The shapes, settings and thresholds in eval/."""
 
-import tomllib
 from dataclasses import dataclass, field
-from typing import TypeVar
 
 from harness import paths
 from harness.attention.result import Shape
 from harness.errors import UserError
-from harness.measure.records import structure
+from harness.measure.records import read_toml
 
-T = TypeVar("T")
+_MANUAL = "docs/evaluation.md"
 
 
 @dataclass(frozen=True)
@@ -84,16 +82,8 @@ class Quality:
 
 
 def evaluation() -> Evaluation:
-    return _read(Evaluation, "eval.toml")
+    return read_toml(Evaluation, paths.data("eval") / "eval.toml", _MANUAL)
 
 
 def quality() -> Quality:
-    return _read(Quality, "quality.toml")
-
-
-def _read(kind: type[T], name: str) -> T:
-    path = paths.data("eval") / name
-    try:
-        return structure(kind, tomllib.loads(path.read_text(encoding="utf-8-sig")))
-    except ValueError as error:
-        raise UserError(f"{path}: {error}. docs/evaluation.md describes the format.") from None
+    return read_toml(Quality, paths.data("eval") / "quality.toml", _MANUAL)

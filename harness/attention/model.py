@@ -20,6 +20,7 @@ from harness.build.native import DECODE_TEXT
 from harness.console import note
 from harness.errors import UserError
 from harness.measure import arms
+from harness.source import download
 
 REWIND = -1
 """Among the tokens of the decode steps, this one goes back to the end of the prefix."""
@@ -58,8 +59,7 @@ class Model:
 
     @cached_property
     def sha256(self) -> str:
-        with self.path.open("rb") as file:
-            return hashlib.file_digest(file, "sha256").hexdigest()
+        return download.sha256(self.path)
 
     def tokenize(self, pieces: Sequence[str]) -> tuple[list[int], list[list[int]]]:
         """The tokens that start a sequence, and those of each piece."""

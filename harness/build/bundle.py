@@ -152,7 +152,7 @@ def _add_python(archive: Archive) -> None:
 
 def write(output: Path, carried: dict[str, Build]) -> None:
     """Pack the builds, named "patched" and "base", with the harness and all that it needs."""
-    if attention.op_patch(series.load()):
+    if attention.has_op():
         attention.add_driver(carried["patched"])
     archive = Archive()
     binaries = {name: _binaries(build.bin) for name, build in carried.items()}

@@ -1,6 +1,5 @@
 """`harness eval`, `harness capture` and `harness quality`."""
 
-import time
 from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
@@ -11,7 +10,7 @@ from harness import paths
 from harness.attention import build, config, evaluate, quality
 from harness.attention.model import Model, Text
 from harness.build import gpu
-from harness.cli.measure import RESULTS
+from harness.cli.measure import dated
 from harness.cli.report import draw, show
 from harness.console import note
 from harness.errors import UserError
@@ -107,7 +106,7 @@ def _upstream_text(name: str) -> Text:
 
 
 def _new_file(output: Path | None, kind: str) -> Path:
-    path = output or RESULTS / time.strftime(f"{kind}-%Y%m%d-%H%M%S.json", time.gmtime())
+    path = output or dated(kind, ".json")
     if path.exists():
         raise UserError(f"{path} exists. Name another file.")
     return path

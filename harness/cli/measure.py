@@ -25,6 +25,11 @@ Timeout = Annotated[float, typer.Option(min=0.1, max=1e6, metavar="SECONDS", hel
 _MODEL = typer.Option("--model", "-m", metavar="MODEL", help="A GGUF file, or a shape such as 9b-folded.")
 
 
+def dated(name: str, suffix: str = "") -> Path:
+    """The default place of a run's output."""
+    return RESULTS / f"{name}-{time.strftime('%Y%m%d-%H%M%S', time.gmtime())}{suffix}"
+
+
 def ab_command(
     legacy: Annotated[bool, typer.Option("--legacy", help="Compare with the pin's paths in the same binary.")] = False,
     only: Only = None,
@@ -87,7 +92,7 @@ def _result_path(output: Path | None, resume: bool) -> Path:
         if newest is None:
             raise UserError(f"there is no result in {RESULTS}/ to resume. Name one with -o.")
         return newest
-    path = output or RESULTS / time.strftime("ab-%Y%m%d-%H%M%S.json", time.gmtime())
+    path = output or dated("ab", ".json")
     if path.exists():
         raise UserError(f"{path} exists. Pass --resume to add to it, or name another file with -o.")
     return path

@@ -1,13 +1,12 @@
 """`harness pr`."""
 
-import time
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from harness import paths
-from harness.cli.measure import RESULTS
+from harness.cli.measure import dated
 from harness.errors import CheckFailed, UserError
 from harness.measure.model_source import ModelSource
 from harness.pr import pack
@@ -30,7 +29,7 @@ def pr_command(
     """Make a branch and an evidence pack for one pull request to upstream. Nothing is pushed."""
     patches, source = series.load(), ModelSource.parse(model)
     subject = pack.find(patches, name)
-    folder = output or RESULTS / f"pr-{subject.name}-{time.strftime('%Y%m%d-%H%M%S', time.gmtime())}"
+    folder = output or dated(f"pr-{subject.name}")
     if folder.exists():
         raise UserError(f"{folder} exists. Name a new folder with -o.")
     with paths.cache_lock():

@@ -1,23 +1,19 @@
 """Suites and their rows, read from bench/NAME.toml. docs/method.md describes the keys."""
 
 import re
-import tomllib
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from itertools import product
-from pathlib import Path
-from typing import TypeVar
 
 from harness import paths
 from harness.errors import UserError
 from harness.measure.graphs import GraphSpec, OpCase, TorchCall, Value
 from harness.measure.model_source import ModelSource
-from harness.measure.records import structure
-
-T = TypeVar("T")
+from harness.measure.records import invalid, read_toml
 
 MAX_COPIES = 200
 
+_MANUAL = "docs/method.md"
 _TEST = re.compile(r"(pp|tg)([1-9]\d*)(?:x([1-9]\d*))?")
 
 
@@ -152,7 +148,7 @@ def load(name: str) -> Suite:
     if name not in names():
         raise UserError(f"unknown suite {name!r}. The suites are: {', '.join(names())}.")
     path = paths.data("bench") / f"{name}.toml"
-    file = _read(_SuiteFile, path)
+    file = read_toml(_SuiteFile, path, _MANUAL)
     try:
         rows: list[OpRow | ModelRow] = [_op_row(entry, case) for entry in file.op for case in _cases(entry)]
         for entry in file.model:
@@ -165,12 +161,12 @@ def load(name: str) -> Suite:
         if file.samples < 2:
             raise ValueError("an interval needs at least 2 samples")
     except ValueError as error:
-        raise _invalid(path, error) from None
+        raise invalid(path, error, _MANUAL) from None
     return Suite(name, file.default, file.samples, rows)
 
 
 def load_graph(name: str) -> GraphSpec:
-    return _read(GraphSpec, paths.data("bench") / "graphs" / f"{name}.toml")
+    return read_toml(GraphSpec, paths.data("bench") / "graphs" / f"{name}.toml", _MANUAL)
 
 
 def _model_rows(entry: _ModelEntry | _ServeEntry, tests: list[Test]) -> list[ModelRow]:
@@ -227,14 +223,3 @@ def _torch_call(call: TorchCall, graph: GraphSpec, parameters: dict[str, Value])
 
 def _expectation(entry: Expectation) -> Expectation:
     return Expectation(expects=entry.expects, superseded=entry.superseded)
-
-
-def _read(kind: type[T], path: Path) -> T:
-    try:
-        return structure(kind, tomllib.loads(path.read_text(encoding="utf-8-sig")))
-    except (OSError, ValueError) as error:
-        raise _invalid(path, error) from None
-
-
-def _invalid(path: Path, error: Exception) -> UserError:
-    return UserError(f"{path}: {error}. docs/method.md describes the format.")
