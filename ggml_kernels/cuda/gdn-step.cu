@@ -266,7 +266,7 @@ static void gdn_step_match(ggml_cuda_plan & plan, const int i) {
     }
 }
 
-// The inputs are read when the last node runs.
+// The inputs are read when the last node runs. Whether those of a gate are its own or its projection's depends on the batch size.
 static void gdn_step_arrange(const ggml_cuda_graph_layout & graph, const int i) {
     const auto layer = gdn_step_walk(graph.node(i));
     if (!layer) {
@@ -274,8 +274,10 @@ static void gdn_step_arrange(const ggml_cuda_graph_layout & graph, const int i) 
     }
     graph.keep_alive(layer->qkv(), i);
     for (const ggml_tensor * gate : {layer->alpha(), layer->beta()}) {
-        const ggml_tensor * projection = gdn_step_projection(gate);
-        graph.keep_alive(projection ? projection->src[1] : gate, i);
+        graph.keep_alive(gate, i);
+        if (const ggml_tensor * projection = gdn_step_projection(gate)) {
+            graph.keep_alive(projection->src[1], i);
+        }
     }
 }
 
