@@ -101,7 +101,8 @@ class Experiment:
         else:
             file = self._models[row.model]
             serving = [row.test.serving] if row.test.serving else []
-            definition = _digest([file.path.name, file.path.stat().st_size, row.test.name, *serving])
+            copied = [row.test.context.prompt] if row.test.context and row.test.context.prompt else []
+            definition = _digest([file.path.name, file.path.stat().st_size, row.test.name, *serving, *copied])
             model = Model(row.model.name, row.test.name, file.random_weights)
             # The weights are what limits one sequence with an empty cache, and no other test.
             nbytes = None if row.test.prompt or row.test.sequences or row.test.context else file.bytes_a_token

@@ -52,10 +52,11 @@ def toggle_of(series: Series, patch: str) -> str:
     raise UserError(f"the patch {patch!r} has no toggle to flip. Choose one of: {', '.join(_toggles(series))}.")
 
 
-def steps(build: Build, series: Series) -> list[Arm]:
-    """The arms between legacy and patched: each turns on one more patch, in series order."""
+def steps(build: Build, series: Series, suites: set[str]) -> list[Arm]:
+    """The arms between legacy and patched: each turns on one more patch, up to the last that names one of `suites`."""
     names, toggles = list(_toggles(series)), list(_toggles(series).values())
-    return [Arm(f"up to {name}", build, dict.fromkeys(toggles[i + 1 :], "1")) for i, name in enumerate(names[:-1])]
+    last = max((i for i, name in enumerate(names) if suites & set(series.get(name).suites)), default=len(names) - 1)
+    return [Arm(f"up to {name}", build, dict.fromkeys(toggles[i + 1 :], "1")) for i, name in enumerate(names[:last])]
 
 
 def device(build: Build) -> str:

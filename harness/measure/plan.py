@@ -1,6 +1,7 @@
 """From the options of `harness ab` to the arms, and to the processes that each arm runs."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 from harness.build.builds import Build
@@ -64,11 +65,13 @@ class Lineup:
         return [arm for arm in self.all if arm not in self.steps or (isinstance(row, ModelRow) and row.shares)]
 
 
-def line_up(build: Build, stock: Build | None, series: Series, *, only: list[str], shares: bool) -> Lineup:
+def line_up(build: Build, stock: Build | None, series: Series, *, only: list[str], shares: Sequence[Job]) -> Lineup:
+    """The steps are those for the rows of `shares` that ask for them."""
     controls = [Arm(STOCK, stock)] if stock else []
     if stock and only:
         controls.append(replace(arms.legacy(build, series), name=ALL_LEGACY))
-    steps = arms.steps(build, series) if shares else []
+    sharing = {job.suite for job in shares if any(row.shares for row in job.tests)}
+    steps = arms.steps(build, series, sharing) if sharing else []
     return Lineup(arms.legacy(build, series, *only), arms.patched(build), steps, controls)
 
 
@@ -102,7 +105,11 @@ def jobs(selection: Selection, series: Series, *, gpu: bool) -> list[Job]:
 
 def _process_of(row: OpRow | ModelRow) -> object:
     """Equal for the rows that one process can measure."""
-    return None if isinstance(row, OpRow) else (row.model, row.test.sequences and row.test, row.test.context)
+    return None if isinstance(row, OpRow) else (row.model, _alone(row), row.test.context)
+
+
+def _alone(row: ModelRow) -> suites.Test | None:
+    return row.test if row.test.serving or row.test.stepped else None
 
 
 def needs_server(jobs: list[Job]) -> bool:

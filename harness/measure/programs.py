@@ -47,34 +47,35 @@ class Programs:
         return [launches[start + 1 : end] for start, end in zip(cuts, [*cuts[1:], len(launches)], strict=True)]
 
     def time_model(self, model: Path, tests: Sequence[Test]) -> list[list[float]]:
-        """Nanoseconds a token, in each repetition of each test. A test of several sequences comes alone."""
+        """Nanoseconds a token, in each repetition of each test. A served or stepped test comes alone."""
         if tests[0].serving:
             return [self._serve(model, tests[0], [tests[0].length] * _REPETITIONS, self.arm.env())[1:]]
-        if sequences := tests[0].sequences:
-            command = self._decode_logits(model, sequences, WARM_UP_STEPS + tests[0].length)
-            return self._run(command, lambda line: [ns / sequences for ns in line["step_ns"][WARM_UP_STEPS:]], 1)
+        if tests[0].stepped:
+            command = self._decode_logits(model, tests[0], WARM_UP_STEPS + tests[0].length)
+            return self._run(command, _read_steps, 1, _variables(tests[0].context))
         prompts = [test.length for test in tests if test.prompt]
         generations = [test.length for test in tests if not test.prompt]
         command = self._llama_bench(model, prompts, generations, _REPETITIONS, tests[0].context)
-        found = dict(self._run(command, self._read_bench_line, len(tests), _lossy(tests[0].context)))
+        found = dict(self._run(command, self._read_bench_line, len(tests), _variables(tests[0].context)))
         return [found[test.prompt, test.length] for test in tests]
 
     def trace_model(
         self, model: Path, test: Test, steps: int = WARM_UP_STEPS, env: dict[str, str] | None = None
     ) -> list[Launch]:
-        """The launches of a whole prompt, or of `steps` decode steps, or of the last step of several sequences.
+        """The launches of a whole prompt, or of `steps` decode steps, or of the last step of a stepped test.
 
         A server's are those of its whole life.
         """
         if test.serving:
             return trace.record(lambda variables: self._serve(model, test, [steps], variables), self.arm)
-        if test.sequences:
-            launches = trace.kernels(self._decode_logits(model, test.sequences, steps), self.arm, timeout=self.timeout)
+        if test.stepped:
+            command = self._decode_logits(model, test, steps)
+            launches = trace.kernels(command, self.arm, env=_variables(test.context), timeout=self.timeout)
             # The prompts that come first may launch kernels that the steps do not.
             return trace.last_steps(launches, 1)[0]
         prompts, generations = ([test.length], []) if test.prompt else ([], [steps])
         command = [*self._llama_bench(model, prompts, generations, 1, test.context), "--no-warmup"]
-        return trace.kernels(command, self.arm, env=_lossy(test.context) | (env or {}), timeout=self.timeout)
+        return trace.kernels(command, self.arm, env=_variables(test.context) | (env or {}), timeout=self.timeout)
 
     def _serve(self, model: Path, test: Test, lengths: list[int], env: dict[str, str]) -> list[float]:
         """Nanoseconds a token in each of the requests to one server, which are for so many tokens a slot."""
@@ -103,11 +104,13 @@ class Programs:
         tokens = line["n_prompt"] + line["n_gen"]
         return (line["n_prompt"] > 0, tokens), [ns / tokens for ns in line["samples_ns"][1:]]
 
-    def _decode_logits(self, model: Path, sequences: int, steps: int) -> list[str | Path]:
+    def _decode_logits(self, model: Path, test: Test, steps: int) -> list[str | Path]:
+        at = test.context
         return [
             self.arm.build.bin / DECODE_LOGITS,
             *("--model", model, "--device", device(self.arm.build)),
-            *("--seqs", str(sequences), "--steps", str(steps), "--time"),
+            *("--seqs", str(test.sequences or 1), "--steps", str(steps), "--time"),
+            *(("--depth", str(at.depth), "--prompt", str(at.prompt), "--cache", at.cache) if at else ()),
         ]
 
     def _run(
@@ -131,11 +134,21 @@ class Programs:
         return results
 
 
-def _lossy(context: Context | None) -> dict[str, str]:
-    """Every arm gets this, and those without the patch ignore it. They would refuse a flag."""
-    if not (context and context.attn_transform):
-        return {}
-    return {"LLAMA_ATTN_TRANSFORM": context.attn_transform, "LLAMA_ATTN_TRANSFORM_MIN": "1"}
+def _read_steps(line: dict[str, Any]) -> list[float]:
+    if line["non_finite"]:
+        raise CheckFailed(f"{DECODE_LOGITS} ended with {line['non_finite']} logits that are not finite")
+    return [ns / line["seqs"] for ns in line["step_ns"][WARM_UP_STEPS:]]
+
+
+def _variables(context: Context | None) -> dict[str, str]:
+    """Every arm gets these, and one without a patch ignores that patch's. It would refuse a flag."""
+    variables = {}
+    if context and context.attn_transform:
+        variables |= {"LLAMA_ATTN_TRANSFORM": context.attn_transform, "LLAMA_ATTN_TRANSFORM_MIN": "1"}
+    if context and context.prompt and not context.unified:
+        # The copies need a unified cache. Without its lists of rows, one sequence has the graph of a separate one.
+        variables["LLAMA_KV_ROWS_DISABLE"] = "1"
+    return variables
 
 
 def _python(worker: str) -> list[str]:

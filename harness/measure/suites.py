@@ -35,14 +35,20 @@ class Serving:
 
 @dataclass(frozen=True)
 class Context:
-    """A KV cache of the type `cache` that holds `depth` tokens, and the budget of lossy attention if that is on."""
+    """A KV cache of the type `cache` that holds `depth` tokens, and the budget of lossy attention if that is on.
+
+    With `prompt`, only so many tokens are read, and shifted copies of them fill the cache.
+    """
 
     depth: int
     cache: str = "f16"
     attn_transform: str | None = None
+    prompt: int | None = None
+    unified: bool = False
 
     def __str__(self) -> str:
-        return f"at {self.depth} {self.cache}" + (f", lossy {self.attn_transform}" if self.attn_transform else "")
+        lossy = f", lossy {self.attn_transform}" if self.attn_transform else ""
+        return f"at {self.depth} {'unified ' if self.unified else ''}{self.cache}{lossy}"
 
 
 @dataclass(frozen=True)
@@ -66,9 +72,18 @@ class Test:
             raise ValueError(f"the test {name!r} is not of the form pp512, tg128 or tg64x4")
         return cls(name, match[1] == "pp", int(match[2]), int(match[3]) if match[3] else None)
 
+    @property
+    def stepped(self) -> bool:
+        """Whether decode-logits runs it. llama-bench has one sequence, and reads every token of its depth."""
+        return not self.serving and bool(self.sequences or (self.context and self.context.prompt))
+
     def within(self, context: Context) -> "Test":
         if self.sequences or context.depth < 0:
             raise ValueError(f"{self.name!r} cannot run {context}: that takes one sequence and a depth of 0 or more")
+        if context.prompt is not None and (self.prompt or context.prompt < 1 or context.depth % context.prompt):
+            raise ValueError(f"{self.name!r} cannot run {context}: `prompt` takes a tg test, and divides the depth")
+        if context.unified and not context.prompt:
+            raise ValueError(f"{self.name!r} cannot run {context}: `unified` needs `prompt`")
         return replace(self, name=f"{self.name} {context}", context=context)
 
 

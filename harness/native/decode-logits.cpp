@@ -21,22 +21,29 @@ namespace {
 const char * const USAGE =
     "usage: decode-logits --device NAME [--threads N] RUN [--next RUN]...\n"
     "RUN:   --model FILE [--lora FILE] [--seqs N] [--steps N] [--churn] [--out FILE] [--time]\n"
+    "       [--cache TYPE] [--prompt N] [--depth N]\n"
+    "  --cache  the type of the KV cache, such as q8_0\n"
+    "  --prompt the tokens that each sequence starts with\n"
+    "  --depth  fill one sequence to this length with shifted copies of its prompt, in a unified cache\n"
     "  --churn  change the set of active sequences as the run goes on, and copy and restart some\n"
     "  --out    write the logits as F32, one row for each decoded token\n"
     "  --time   report each step's nanoseconds, and look at the logits of the last step only\n"
     "Prints one line of JSON for each run.\n";
 
-constexpr int PROMPT_TOKENS = 16;
-constexpr int CHURN_STEPS   = 8;  // long enough for a CUDA graph to be captured and replayed between changes
+constexpr int MAX_BATCH   = 512;
+constexpr int CHURN_STEPS = 8;  // long enough for a CUDA graph to be captured and replayed between changes
 
 struct run_options {
     std::string model;
     std::string lora;
     std::string out;
-    int         seqs  = 1;
-    int         steps = 256;
-    bool        churn = false;
-    bool        time  = false;
+    ggml_type   cache  = GGML_TYPE_F16;
+    int         seqs   = 1;
+    int         steps  = 256;
+    int         prompt = 16;
+    int         depth  = 0;
+    bool        churn  = false;
+    bool        time   = false;
 };
 
 struct options {
@@ -49,6 +56,15 @@ void require(bool condition, const std::string & message) {
     if (!condition) {
         throw std::runtime_error(message);
     }
+}
+
+ggml_type cache_type(const std::string & name) {
+    for (int type = 0; type < GGML_TYPE_COUNT; type++) {
+        if (const char * known = ggml_type_name((ggml_type) type); known && name == known) {
+            return (ggml_type) type;
+        }
+    }
+    throw std::runtime_error("--cache needs a type such as f16 or q8_0, not '" + name + "'");
 }
 
 options parse(int argc, char ** argv) {
@@ -75,6 +91,9 @@ options parse(int argc, char ** argv) {
         else if (flag == "--out")     { run.out        = text();  }
         else if (flag == "--seqs")    { run.seqs       = count(); }
         else if (flag == "--steps")   { run.steps      = count(); }
+        else if (flag == "--prompt")  { run.prompt     = count(); }
+        else if (flag == "--depth")   { run.depth      = count(); }
+        else if (flag == "--cache")   { run.cache      = cache_type(text()); }
         else if (flag == "--churn")   { run.churn      = true;    }
         else if (flag == "--time")    { run.time       = true;    }
         else if (flag == "--next")    { parsed.runs.emplace_back(); }
@@ -84,6 +103,7 @@ options parse(int argc, char ** argv) {
     for (const run_options & run : parsed.runs) {
         require(!run.model.empty(), "--model is missing");
         require(!run.churn || run.seqs > 1, "--churn needs --seqs 2 or more");
+        require(!run.depth || (run.seqs == 1 && run.depth % run.prompt == 0), "--depth needs one sequence, and a multiple of --prompt");
         require(!run.time || run.out.empty(), "--time and --out exclude each other");
     }
     return parsed;
@@ -111,14 +131,16 @@ class decoder {
         positions(run.seqs, 0),
         active(run.seqs) {
         llama_context_params params = llama_context_default_params();
-        params.n_ctx           = run.seqs * GGML_PAD(PROMPT_TOKENS + run.steps, 256);
-        params.n_seq_max       = run.seqs;
-        params.n_batch         = std::max(run.seqs, PROMPT_TOKENS);
+        params.n_ctx           = run.seqs * GGML_PAD(std::max(run.prompt, run.depth) + run.steps, 256);
+        params.n_seq_max       = run.depth ? 2 : run.seqs;
+        params.n_batch         = std::max(run.seqs, std::min(run.prompt, MAX_BATCH));
         params.n_ubatch        = params.n_batch;
         params.n_threads       = threads;
         params.n_threads_batch = threads;
         params.flash_attn_type = LLAMA_FLASH_ATTN_TYPE_ENABLED;
-        params.kv_unified      = run.churn;  // lets any set of sequences share one step
+        params.type_k          = run.cache;
+        params.type_v          = run.cache;
+        params.kv_unified      = run.churn || run.depth;  // lets sequences share cells, and any set of them a step
         context.reset(llama_init_from_model(model.get(), params));
         require(context != nullptr, "cannot make a context for " + run.model);
 
@@ -132,10 +154,10 @@ class decoder {
         batch.reset(llama_batch_ext_init(context.get()));
         std::iota(active.begin(), active.end(), 0);
         for (const llama_seq_id seq : active) {
-            for (int i = 1; i <= PROMPT_TOKENS; i++) {
-                add_token(seq, i == PROMPT_TOKENS);
-            }
-            process();
+            read_prompt(seq, run.prompt);
+        }
+        if (run.depth > run.prompt) {
+            fill(run.depth);
         }
     }
 
@@ -185,6 +207,36 @@ class decoder {
         require(llama_batch_ext_set_pos(batch.get(), index, &positions[seq]) &&
                 llama_batch_ext_set_output_logits(batch.get(), index, want_logits), "cannot add a token to the batch");
         positions[seq]++;
+    }
+
+    void read_prompt(llama_seq_id seq, int tokens) {
+        for (int i = 1; i <= tokens; i++) {
+            add_token(seq, i == tokens);
+            if (i == tokens || i % llama_n_batch(context.get()) == 0) {
+                process();
+            }
+        }
+    }
+
+    // A step costs the same whatever tokens came before, and reading a long prompt takes many times longer than the steps.
+    void fill(int depth) {
+        llama_memory_t memory = llama_get_memory(context.get());
+        llama_pos &    length = positions[0];
+
+        if (!llama_memory_can_shift(memory) || llama_model_is_hybrid(model.get()) || llama_model_is_recurrent(model.get())) {
+            return read_prompt(0, depth - length);
+        }
+
+        std::vector<uint8_t> state(llama_state_seq_get_size(context.get(), 0));
+        require(llama_state_seq_get_data(context.get(), state.data(), state.size(), 0) > 0, "cannot save the prompt");
+
+        for (const llama_pos prompt = length; length < depth; length += prompt) {
+            require(llama_state_seq_set_data(context.get(), state.data(), state.size(), 1) > 0, "cannot copy the prompt");
+            llama_memory_seq_add(memory, 1, -1, -1, length);
+            llama_memory_seq_cp(memory, 1, 0, -1, -1);
+            llama_memory_seq_rm(memory, 1, -1, -1);
+        }
+        require(llama_memory_seq_pos_max(memory, 0) == depth - 1, "the copies of the prompt do not reach the depth");
     }
 
     void process() {

@@ -1,5 +1,8 @@
+from pathlib import Path
+
 import pytest
 
+from harness.build.builds import Build
 from harness.errors import UserError
 from harness.measure import plan, proof, suites
 from harness.measure.model_source import ModelSource
@@ -77,8 +80,17 @@ def test_each_context_has_a_process_and_a_lossy_row_says_so():
     assert [[row.name for row in job.rows] for job in jobs] == [
         ["8b tg64 at 32768 f16"],
         ["8b tg64 at 32768 q8_0"],
+        ["8b tg64 at 32768 unified q8_0"],
         ["8b tg64 at 32768 f16, lossy 1/8"],
     ]
+
+
+def test_shares_end_at_the_last_patch_that_names_the_suite():
+    real, build = series.load(), Build(Path("bin"), True, {})
+    jobs = plan.jobs(plan.Selection(["decode"]), real, gpu=True)
+    steps = plan.line_up(build, None, real, only=[], shares=jobs).steps
+    assert [arm.name for arm in steps] == [f"up to {n}" for n in ("fwht", "matvec", "prep", "siblings", "gdn", "qkv")]
+    assert {"upload", "top-k", "attn-cuda"} <= steps[-1].patches_off(real)
 
 
 def test_a_users_model_takes_the_tests_of_the_default_suites(tmp_path):
