@@ -35,14 +35,6 @@ def cpu_build() -> builds.Build:
 
 
 @pytest.fixture(scope="session")
-def draft_build(request: pytest.FixtureRequest) -> builds.Build:
-    """The same, for a test of a draft."""
-    if series.load().drafts != series.load(drafts="all").drafts:
-        pytest.skip(f"needs {series.DRAFTS}=all")
-    return request.getfixturevalue("cpu_build")
-
-
-@pytest.fixture(scope="session")
 def gpu_build() -> builds.Build:
     """The real series, built for this machine's GPU. Only for tests with the `gpu` marker."""
     return builds.ensure()

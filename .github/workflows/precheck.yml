@@ -26,5 +26,3 @@ jobs:
           GOBIN=$RUNNER_TEMP/bin go install github.com/rhysd/actionlint/cmd/actionlint@v1.7.12
           echo "$RUNNER_TEMP/bin" >>"$GITHUB_PATH"
       - run: .ci/run
-      - name: The series without the drafts
-        run: GGML_KERNELS_DRAFTS='' .ci/run

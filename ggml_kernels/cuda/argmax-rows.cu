@@ -6,11 +6,14 @@
 
 using argmax_tiling = ggml_cuda_row_tiling;
 
+// So few short rows leave the GPU idle, and are done sooner with less work for each thread.
+static constexpr int ARGMAX_FEW_ROWS = 1024;
+
 // A team finds the best entry of a tile. That is the answer if the row has one tile, and a candidate otherwise.
+template <int groups>
 __launch_bounds__(argmax_tiling::max_threads)
 static __global__ void argmax_rows(const ggml_cuda_rows rows, const uint3 tiles, rank_entry * candidates, int32_t * dst) {
     constexpr int warp_size = ggml_cuda_get_physical_warp_size();
-    constexpr int groups    = argmax_tiling::groups;
     __shared__ rank_entry warp_best[argmax_tiling::max_threads/warp_size];
 
     const uint2         block = fast_div_modulo(blockIdx.x, tiles);
@@ -86,7 +89,8 @@ bool ggml_cuda_argmax_rows(ggml_backend_cuda_context & ctx, ggml_tensor * dst) {
     }
     const int            warp_size = ggml_cuda_info().devices[ctx.device].warp_size;
     const ggml_cuda_rows rows      = ggml_cuda_rows::of(dst->src[0]);
-    const argmax_tiling  tiling(rows, warp_size);
+    const bool           is_small  = rows.ne0 <= 4*warp_size && rows.count <= ARGMAX_FEW_ROWS;
+    const argmax_tiling  tiling(rows, is_small ? 1 : 4, warp_size);
     const int            tiles     = tiling.tiles;
     int32_t *            indices   = (int32_t *) dst->data;
 
@@ -94,7 +98,8 @@ bool ggml_cuda_argmax_rows(ggml_backend_cuda_context & ctx, ggml_tensor * dst) {
     if (tiles > 1) {
         candidates.alloc(tiling.blocks);
     }
-    ggml_cuda_kernel_launch(argmax_rows, {dim3(tiling.blocks), tiling.block, 0, ctx.stream()}, rows, init_fastdiv_values(tiles), candidates.get(), indices);
+    ggml_cuda_kernel_launch(is_small ? argmax_rows<1> : argmax_rows<4>, {dim3(tiling.blocks), tiling.block, 0, ctx.stream()},
+        rows, init_fastdiv_values(tiles), candidates.get(), indices);
     if (tiles > 1) {
         ggml_cuda_kernel_launch(argmax_merge, {dim3(rows.count), dim3(warp_size), 0, ctx.stream()}, candidates.get(), tiles, indices);
     }

@@ -10,17 +10,18 @@
 #include <type_traits>
 #include <utility>
 
-static constexpr int ATTN_THREADS  = 128;
-static constexpr int ATTN_PIECE    = 8;                    // the values of a row that one thread holds
-static constexpr int ATTN_MAX_HEAD = WARP_SIZE*ATTN_PIECE; // so that a row lies in one warp
+static constexpr int ATTN_THREADS   = 128;
+static constexpr int ATTN_SM_BLOCKS = 3;
+static constexpr int ATTN_PIECE     = 8;                    // the values of a row that one thread holds
+static constexpr int ATTN_MAX_HEAD  = WARP_SIZE*ATTN_PIECE; // so that a row lies in one warp
 
 static int attn_ceil_div(const int64_t a, const int64_t b) {
     return (a + b - 1)/b;
 }
 
-// As many blocks as the device holds at once. The largest kernel has registers for three on an SM.
+// As many blocks as the device holds at once.
 static int attn_wave(const ggml_backend_cuda_context & ctx) {
-    return 3*ggml_cuda_info().devices[ctx.device].nsm;
+    return ATTN_SM_BLOCKS*ggml_cuda_info().devices[ctx.device].nsm;
 }
 
 // The rows of a tensor, or a range of values in each. An absent tensor has rows of no values.

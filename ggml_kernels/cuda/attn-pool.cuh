@@ -106,19 +106,19 @@ static void attn_pool_cuda(ggml_backend_cuda_context & ctx, ggml_tensor * dst) {
     const attn_units units = {0, k_tiles.ne2*q_tiles.ne3, 1, k_tiles.ne2, q_tiles.ne2/k_tiles.ne2*q_tiles.ne1};
 
     attn_listed_args args = {};
-    args.grid            = attn_grid::of(ctx, units, std::max(k_tiles.ne0, v_tiles.ne0), p.n_rows);
     args.q               = reduce(q, q_tiles);
     args.q.nb2           = args.q.nb1;
     args.k               = reduce(k, k_tiles);
     args.v               = reduce(v, v_tiles);
+    args.grid            = attn_attend_grid(ctx, units, args.k, args.v, p.n_rows);
     args.terms.rows.size = p.n_rows;
     args.scale           = p.scale;
     args.n_partials      = args.grid.n_splits;
 
-    ggml_cuda_pool_alloc<float> partials(ctx.pool(), units.count*attn_partials_size(args));
+    ggml_cuda_pool_alloc<float> partials(ctx.pool(), units.count*args.partials_size());
     args.partials = partials.get();
 
-    attn_attend_cuda(args, ctx.stream());
+    attn_attend_cuda(ctx, args);
     attn_merge_cuda(args, results, ctx.stream());
 
     ggml_cuda_kernel_launch(attn_pool_repeat, {dim3(ggml_nrows(dst)), dim3(ATTN_THREADS), 0, ctx.stream()},

@@ -18,9 +18,10 @@ struct attn_score_args {
 template <ggml_type type, int heads>
 __launch_bounds__(ATTN_THREADS)
 static __global__ void attn_score(const attn_score_args args) {
-    const attn_team<heads> team(args.grid);
+    const attn_share       share = args.grid.share();
+    const attn_team<heads> team(share, args.q.n);
 
-    float * scores = args.scores + ((int64_t) team.unit.index*args.grid.units.n_group + team.first_head)*args.blocks.size;
+    float * scores = args.scores + ((int64_t) share.unit.index*args.grid.units.n_group + share.first_head)*args.blocks.size;
 
     ggml_cuda_pdl_sync();
     ggml_cuda_pdl_lc();
@@ -28,14 +29,14 @@ static __global__ void attn_score(const attn_score_args args) {
     float queries[heads][ATTN_PIECE];
     team.load_queries(queries, args.q, args.grid.units.n_group, args.n_channels);
 
-    for (int start = team.first_row; args.blocks.get(team.unit, start) >= 0; start += team.row_step) {
+    for (int start = team.first_row; args.blocks.get(share.unit, start) >= 0; start += team.row_step) {
         const int first = start + team.index*ATTN_TEAM_ROWS;
 
         attn_piece<type> means[ATTN_TEAM_ROWS];
         attn_piece<type> deviations[ATTN_TEAM_ROWS];
 #pragma unroll
         for (int r = 0; r < ATTN_TEAM_ROWS; ++r) {
-            const int block = args.blocks.get(team.unit, first + r);
+            const int block = args.blocks.get(share.unit, first + r);
 
             means[r]      = team.template load<type>(args.means,      block);
             deviations[r] = team.template load<type>(args.deviations, block);
@@ -64,7 +65,7 @@ static __global__ void attn_score(const attn_score_args args) {
             const int r = i/heads;
             const int h = i % heads;
 
-            if (team.lane == 0 && h < team.n_heads && first + r < args.blocks.size) {
+            if (team.lane == 0 && h < share.n_heads && first + r < args.blocks.size) {
                 scores[(int64_t) h*args.blocks.size + first + r] = args.scale*sums[r][h];
             }
         }
@@ -72,66 +73,49 @@ static __global__ void attn_score(const attn_score_args args) {
 }
 
 static void attn_score_cuda(const attn_score_args & args, cudaStream_t stream) {
-    args.grid.launch(args.means.type, stream, [&](auto type, auto heads, const ggml_cuda_kernel_launch_params & params) {
-        ggml_cuda_kernel_launch(attn_score<decltype(type)::value, decltype(heads)::value>, params, args);
+    attn_with_team(args.means.type, args.grid.units, [&](auto type, auto heads) {
+        ggml_cuda_kernel_launch(attn_score<decltype(type)::value, decltype(heads)::value>, {dim3(args.grid.blocks()), dim3(ATTN_THREADS), 0, stream}, args);
     });
-}
-
-static bool attn_refine_supported(const ggml_tensor * dst) {
-    const ggml_tensor * k = dst->src[GGML_ATTN_SRC_K];
-    const ggml_tensor * v = dst->src[GGML_ATTN_SRC_V];
-
-    return k->type == v->type && attn_has_pieces(k) && attn_has_pieces(v) && std::max(k->ne[0], v->ne[0]) <= ATTN_MAX_HEAD;
 }
 
 static void attn_refine_cuda(ggml_backend_cuda_context & ctx, ggml_tensor * dst) {
     const ggml_tensor * q         = dst->src[GGML_ATTN_SRC_Q];
     const ggml_tensor * k         = dst->src[GGML_ATTN_SRC_K];
     const ggml_tensor * v         = dst->src[GGML_ATTN_SRC_V];
-    const ggml_tensor * mask      = dst->src[GGML_ATTN_SRC_MASK];
     const ggml_tensor * summaries = dst->src[GGML_ATTN_SRC_SUMMARIES];
-    const ggml_tensor * budgets   = dst->src[GGML_ATTN_SRC_BUDGETS];
 
     const ggml_attn_params p = attn_params(dst);
 
-    const int n  = k->ne[1];
-    const int d  = k->ne[0];
-    const int dv = v->ne[0];
+    const int d = k->ne[0];
 
-    const auto lists_of = [&](const ggml_attn_src src, const int size) {
-        const ggml_tensor * t = dst->src[src];
-        return t ? attn_lists{(const int32_t *) t->data, (int) t->ne[0], false} : attn_lists{nullptr, size, true};
-    };
-    attn_lists rows   = lists_of(GGML_ATTN_SRC_ROWS,   mask ? n : 0);
-    attn_lists blocks = lists_of(GGML_ATTN_SRC_BLOCKS, n/p.block);
+    const attn_units all   = attn_units::of(q, k);
+    attn_candidates  lists = attn_candidates::of(dst);
 
-    const attn_units all = attn_units::of(q, k);
-
-    const int  limit = std::min(p.n_rows/p.block, blocks.size);
-    const bool ranks = budgets || limit < blocks.size;
-    const bool pools = ranks && p.pooled;
+    const int  n_blocks = lists.blocks.size;
+    const bool ranks    = lists.budgets || lists.limit < n_blocks;
+    const bool pools    = ranks && p.pooled;
 
     // A block of one row is its own summary.
     const attn_rows key_means   = summaries ? attn_rows::of(summaries, 0, d) : attn_rows::of(k);
     const attn_rows deviations  = summaries ? attn_rows::of(summaries, d, d) : attn_rows{};
-    const attn_rows value_means = summaries && pools ? attn_rows::of(summaries, 2*d, dv) : attn_rows::of(v);
+    const attn_rows value_means = summaries && pools ? attn_rows::of(summaries, 2*d, v->ne[0]) : attn_rows::of(v);
 
-    attn_grid score_grid  = attn_grid::of(ctx, all, d, blocks.size);
-    attn_grid pooled_grid = attn_grid::of(ctx, all, std::max(d, dv), blocks.size);
+    attn_grid score_grid  = attn_grid::of(ctx, all, attn_team_heads(all), n_blocks);
+    attn_grid pooled_grid = attn_attend_grid(ctx, all, key_means, value_means, n_blocks);
 
     attn_listed_args exact = {};
-    exact.grid       = attn_grid::of(ctx, all, std::max(d, dv), std::min<int64_t>(n, rows.size + (int64_t) limit*p.block));
     exact.q          = attn_rows::of(q);
     exact.k          = attn_rows::of(k);
     exact.v          = attn_rows::of(v);
-    exact.mask       = attn_rows::of(mask);
+    exact.mask       = attn_rows::of(dst->src[GGML_ATTN_SRC_MASK]);
+    exact.grid       = attn_attend_grid(ctx, all, exact.k, exact.v, std::min<int64_t>(k->ne[1], lists.rows.size + (int64_t) lists.limit*p.block));
     exact.scale      = p.scale;
     exact.n_partials = exact.grid.n_splits + (pools ? pooled_grid.n_splits : 0);
 
     // The scratch of one unit. Many queries go in batches.
-    const size_t n_scores  = ranks ? (size_t) all.n_group*blocks.size : 0;
-    const size_t n_floats  = n_scores + attn_partials_size(exact);
-    const size_t n_indices = (size_t) blocks.size + (mask ? blocks.size + rows.size : 0);
+    const size_t n_scores  = ranks ? (size_t) all.n_group*n_blocks : 0;
+    const size_t n_floats  = n_scores + exact.partials_size();
+    const size_t n_indices = n_blocks + lists.plan_size(dst);
     const size_t batch     = ggml_cuda_chunk_nrows(n_floats*sizeof(float) + n_indices*sizeof(int32_t), all.count);
 
     ggml_cuda_pool_alloc<float>       floats (ctx.pool(), batch*n_floats);
@@ -148,25 +132,16 @@ static void attn_refine_cuda(ggml_backend_cuda_context & ctx, ggml_tensor * dst)
 
         score_grid.units = pooled_grid.units = exact.grid.units = units;
 
-        const ggml_cuda_kernel_launch_params block_a_unit = attn_select_launch(units, blocks.size, ctx.stream());
-
-        if (mask) {
-            const attn_plan_args plan = {units, exact.mask, p.block, p.window, order + 2*batch*blocks.size, order + batch*blocks.size};
-            ggml_cuda_kernel_launch(attn_plan, block_a_unit, plan);
-
-            rows.data   = plan.rows;
-            blocks.data = plan.blocks;
-        }
+        lists.plan(dst, units, order + batch*n_blocks, ctx.stream());
 
         if (ranks) {
-            attn_score_cuda({score_grid, exact.q, key_means, deviations, blocks, p.n_channels, p.scale, p.spread, scores}, ctx.stream());
+            attn_score_cuda({score_grid, exact.q, key_means, deviations, lists.blocks, p.n_channels, p.scale, p.spread, scores}, ctx.stream());
         }
 
-        ggml_cuda_kernel_launch(attn_select, block_a_unit,
-            attn_select_args{units, rows, blocks, budgets ? (const int32_t *) budgets->data : nullptr, limit, scores, order, counts.get()});
+        ggml_cuda_kernel_launch(attn_select, attn_block_a_unit(units, n_blocks, ctx.stream()), attn_select_args{units, lists, scores, order, counts.get()});
 
-        exact.terms = {rows, {order, blocks.size, true}, counts.get(), init_fastdiv_values(p.block), false};
-        attn_attend_cuda(exact, ctx.stream());
+        exact.terms = {lists.rows, {order, n_blocks, true}, counts.get(), init_fastdiv_values(p.block), false};
+        attn_attend_cuda(ctx, exact);
 
         if (pools) {
             attn_listed_args pooled = exact;
@@ -178,7 +153,7 @@ static void attn_refine_cuda(ggml_backend_cuda_context & ctx, ggml_tensor * dst)
             pooled.terms.pooled  = true;
             pooled.bias          = logf(p.block);
             pooled.first_partial = exact.grid.n_splits;
-            attn_attend_cuda(pooled, ctx.stream());
+            attn_attend_cuda(ctx, pooled);
         }
 
         attn_merge_cuda(exact, (float *) dst->data, ctx.stream());

@@ -12,8 +12,9 @@ struct attn_summarize_args {
     int        n_heads;  // of all slices
     int        n_blocks;
     int        n_threads;
+    int        size;     // of a summary
+    ggml_type  type;     // of the summaries
     void *     dst;
-    bool       is_half;
 };
 
 template <ggml_type type>
@@ -42,17 +43,19 @@ static __global__ void attn_summarize(const attn_summarize_args args) {
             stored.load(src.row(b*args.block + r, head % args.n_head_kv, head/args.n_head_kv), piece);
             stored.unpack(x);
         };
+        const int64_t first = ((int64_t) head*args.n_blocks + b)*args.size + piece*ATTN_PIECE;
+
         const auto store = [&](const int c, const float x) {
-            const int64_t j = ((int64_t) head*args.n_blocks + b)*(2*args.k.n + args.v.n) + piece*ATTN_PIECE + c;
-            if (args.is_half) {
-                ((half *) args.dst)[j] = __float2half(x);
+            if (args.type == GGML_TYPE_F32) {
+                ((float *) args.dst)[first + c] = x;
             } else {
-                ((float *) args.dst)[j] = x;
+                ((half *) args.dst)[first + c] = __float2half(x);
             }
         };
 
         float x[ATTN_PIECE];
         float mean[ATTN_PIECE] = {};
+#pragma unroll 8
         for (int r = 0; r < args.block; ++r) {
             load(x, r);
 #pragma unroll
@@ -70,17 +73,23 @@ static __global__ void attn_summarize(const attn_summarize_args args) {
         }
 
         // A second pass, since some channels have a mean far above their spread.
-        float squares[ATTN_PIECE] = {};
+        float    squares[ATTN_PIECE] = {};
+        uint32_t below[ATTN_PIECE]   = {};
+#pragma unroll 8
         for (int r = 0; r < args.block; ++r) {
             load(x, r);
 #pragma unroll
             for (int c = 0; c < ATTN_PIECE; ++c) {
                 squares[c] += (x[c] - mean[c])*(x[c] - mean[c]);
+                below[c]   |= x[c] < __half2float(__float2half(mean[c])) ? 1u << r % GGML_ATTN_SKETCH_BLOCK : 0;
             }
         }
 #pragma unroll
         for (int c = 0; c < ATTN_PIECE; ++c) {
             store(args.k.n + c, sqrtf(squares[c]/args.block));
+            if (args.type == GGML_TYPE_I16) {
+                ((uint16_t *) args.dst)[first + 2*args.k.n + c] = below[c];
+            }
         }
     }
 }
@@ -104,8 +113,9 @@ static void attn_summarize_cuda(ggml_backend_cuda_context & ctx, ggml_tensor * d
     args.n_head_kv = dst->ne[2];
     args.n_heads   = dst->ne[2]*dst->ne[3];
     args.n_blocks  = dst->ne[1];
+    args.size      = dst->ne[0];
+    args.type      = dst->type;
     args.dst       = dst->data;
-    args.is_half   = dst->type == GGML_TYPE_F16;
 
     const int64_t n_pieces = (int64_t) args.blocks.size*args.n_heads*(args.k.n + args.v.n)/ATTN_PIECE;
     const int     grid     = std::clamp(attn_ceil_div(n_pieces, ATTN_THREADS), 1, attn_wave(ctx));

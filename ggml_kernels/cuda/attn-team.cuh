@@ -1,99 +1,73 @@
 #pragma once
 
-// How the split-K kernels share out their work. A block takes a few query heads of one unit, and one split of its rows.
-// A row goes to a team of adjacent lanes, with one piece each.
+// Dot products on any GPU. A row goes to a team of adjacent lanes, with one piece each.
 
-#include "attn-operands.cuh"
+#include "attn-grid.cuh"
 
-static constexpr int ATTN_TEAM_ROWS = 4; // that a team loads at a time
-static constexpr int ATTN_MAX_HEADS = 4; // of a block; each costs a thread 16 registers
+static constexpr int ATTN_TEAM_ROWS  = 4; // that a team loads at a time
+static constexpr int ATTN_TEAM_HEADS = 4; // of a block; each costs a thread 16 registers
 
-struct attn_grid {
-    attn_units units;
-    int        log_lanes; // of a team
-    int        n_tiles;   // of query heads, in a unit
-    int        n_splits;
+using attn_staged_query = float[ATTN_MAX_HEAD];
 
-    // For rows of up to head_size values, and up to n_rows of them a unit.
-    static attn_grid of(const ggml_backend_cuda_context & ctx, const attn_units & units, const int head_size, const int n_rows) {
-        attn_grid grid = {units, 0, attn_ceil_div(units.n_group, ATTN_MAX_HEADS), 1};
-        while (ATTN_PIECE << grid.log_lanes < head_size) {
-            ++grid.log_lanes;
+// The first n values of a share's queries in shared memory, with zeros for all but the n_channels largest of each, and for what does not exist.
+// For the whole block. A barrier must come between the last read and the next call.
+static __device__ __forceinline__ const attn_staged_query * attn_stage_queries(
+        const attn_rows & q, const attn_share & share, const int n_group, const int n_channels, const int n) {
+    alignas(16) __shared__ attn_staged_query staged[ATTN_TEAM_HEADS];
+
+    // As integers, since fast math takes denormals for zero. A NaN counts as infinite.
+    const auto magnitude = [](const float x) { return min(__float_as_int(x) & 0x7fffffff, 0x7f800000); };
+
+    const auto row = [&](const int h) { return q.row(share.unit.i1, share.unit.i2*n_group + share.first_head + h, share.unit.i3); };
+
+    for (int c = threadIdx.x; c < n; c += ATTN_THREADS) {
+        float x[ATTN_TEAM_HEADS];
+#pragma unroll
+        for (int h = 0; h < ATTN_TEAM_HEADS; ++h) {
+            x[h] = h < share.n_heads && c < q.n ? q.value(row(h), c) : 0.0f;
         }
-        grid.n_splits = std::max(1, std::min(attn_wave(ctx)/(units.count*grid.n_tiles), attn_ceil_div(n_rows, grid.block_rows())));
-        return grid;
-    }
-
-    __host__ __device__ int block_rows() const {
-        return (ATTN_THREADS >> log_lanes)*ATTN_TEAM_ROWS;
-    }
-
-    // Calls f with the type and the heads of a block as constants, and with the shape of the launch.
-    template <typename F>
-    void launch(const ggml_type type, cudaStream_t stream, const F & f) const {
-        const ggml_cuda_kernel_launch_params params(dim3(units.count*n_splits*n_tiles), dim3(ATTN_THREADS), 0, stream);
-        attn_with_type(type, [&](auto constant) {
-            if (units.n_group == 1) {
-                f(constant, std::integral_constant<int, 1>(), params);
-            } else {
-                f(constant, std::integral_constant<int, ATTN_MAX_HEADS>(), params);
+#pragma unroll
+        for (int h = 0; h < ATTN_TEAM_HEADS; ++h) {
+            int larger = 0;
+            if (n_channels < q.n && h < share.n_heads) {
+                for (int j = 0; j < q.n; ++j) {
+                    larger += magnitude(q.value(row(h), j)) + (j < c) > magnitude(x[h]);
+                }
             }
-        });
+            staged[h][c] = larger < n_channels ? x[h] : 0.0f;
+        }
     }
-};
+    __syncthreads();
+    return staged;
+}
 
-// One thread's share.
+// One thread's part in its block's share, for rows of up to head_size values.
 template <int heads>
 struct attn_team {
-    attn_unit unit;
-    int       first_head; // in the unit
-    int       n_heads;
-    int       split;
-    int       lanes;
-    int       lane;
-    int       index;      // of the team in the block
+    attn_share share;
+    int        lanes;
+    int        lane;
+    int        index; // of the team in the block
+    int        count; // of teams
+    int        first_row;
+    int        row_step;
 
-    // Splits take the block's worth of rows in turn, so they stay even however short a list is.
-    int first_row;
-    int row_step;
-
-    __device__ __forceinline__ explicit attn_team(const attn_grid & grid) {
-        unit       = grid.units[blockIdx.x/grid.n_tiles/grid.n_splits];
-        first_head = blockIdx.x % grid.n_tiles*heads;
-        n_heads    = min(heads, grid.units.n_group - first_head);
-        split      = blockIdx.x/grid.n_tiles % grid.n_splits;
-        lanes      = 1 << grid.log_lanes;
-        lane       = threadIdx.x & (lanes - 1);
-        index      = threadIdx.x >> grid.log_lanes;
-        first_row  = split*grid.block_rows();
-        row_step   = grid.n_splits*grid.block_rows();
+    __device__ __forceinline__ attn_team(const attn_share & share, const int head_size) : share(share) {
+        int log_lanes = 0;
+        while (ATTN_PIECE << log_lanes < head_size) {
+            ++log_lanes;
+        }
+        lanes     = 1 << log_lanes;
+        lane      = threadIdx.x & (lanes - 1);
+        index     = threadIdx.x >> log_lanes;
+        count     = ATTN_THREADS >> log_lanes;
+        first_row = share.split*count*ATTN_TEAM_ROWS;
+        row_step  = share.n_splits*count*ATTN_TEAM_ROWS;
     }
 
-    // The lane's piece of each query, with all but its n_channels largest channels zeroed. For the whole block, once.
+    // The lane's piece of each query, as attn_stage_queries gives it.
     __device__ __forceinline__ void load_queries(float (&queries)[heads][ATTN_PIECE], const attn_rows & q, const int n_group, const int n_channels) const {
-        __shared__ float staged[heads][ATTN_MAX_HEAD];
-
-        // As integers, since fast math takes denormals for zero. A NaN counts as infinite.
-        const auto magnitude = [](const float x) { return min(__float_as_int(x) & 0x7fffffff, 0x7f800000); };
-
-#pragma unroll
-        for (int h = 0; h < heads; ++h) {
-            const char * row = q.row(unit.i1, unit.i2*n_group + first_head + h, unit.i3);
-
-            for (int c = threadIdx.x; c < lanes*ATTN_PIECE; c += ATTN_THREADS) {
-                const float x = h < n_heads && c < q.n ? q.value(row, c) : 0.0f;
-
-                int larger = 0;
-                if (n_channels < q.n && h < n_heads) {
-                    for (int j = 0; j < q.n; ++j) {
-                        larger += magnitude(q.value(row, j)) + (j < c) > magnitude(x);
-                    }
-                }
-                staged[h][c] = larger < n_channels ? x : 0.0f;
-            }
-        }
-        __syncthreads();
-
+        const attn_staged_query * staged = attn_stage_queries(q, share, n_group, n_channels, lanes*ATTN_PIECE);
 #pragma unroll
         for (int i = 0; i < heads*ATTN_PIECE; ++i) {
             queries[i/ATTN_PIECE][i % ATTN_PIECE] = staged[i/ATTN_PIECE][lane*ATTN_PIECE + i % ATTN_PIECE];
@@ -105,7 +79,7 @@ struct attn_team {
     __device__ __forceinline__ attn_piece<type> load(const attn_rows & x, const int row) const {
         attn_piece<type> piece = {};
         if (row >= 0 && lane*ATTN_PIECE < x.n) {
-            piece.load(x.row(row, unit.i2, unit.i3), lane);
+            piece.load(x.row(row, share.unit.i2, share.unit.i3), lane);
         }
         return piece;
     }
@@ -123,3 +97,19 @@ struct attn_team {
         }
     }
 };
+
+static int attn_team_heads(const attn_units & units) {
+    return units.n_group == 1 ? 1 : ATTN_TEAM_HEADS;
+}
+
+// Calls f with the type and with attn_team_heads as constants.
+template <typename F>
+static void attn_with_team(const ggml_type type, const attn_units & units, const F & f) {
+    attn_with_type(type, [&](auto constant) {
+        if (attn_team_heads(units) == 1) {
+            f(constant, std::integral_constant<int, 1>());
+        } else {
+            f(constant, std::integral_constant<int, ATTN_TEAM_HEADS>());
+        }
+    });
+}

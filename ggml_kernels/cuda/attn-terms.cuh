@@ -23,34 +23,35 @@ struct attn_terms {
 
 struct attn_listed_args : attn_attend_args {
     attn_terms terms;
+    int        first_partial;
 };
 
-template <ggml_type type, int heads>
-__launch_bounds__(ATTN_THREADS)
+template <typename Engine>
+__launch_bounds__(ATTN_THREADS, ATTN_SM_BLOCKS)
 static __global__ void attn_attend(const attn_listed_args args) {
-    const attn_team<heads> team(args.grid);
-    const attn_terms &     terms = args.terms;
+    const attn_share   share = args.grid.share();
+    const attn_terms & terms = args.terms;
 
     ggml_cuda_pdl_sync();
     ggml_cuda_pdl_lc();
 
-    const attn_counts counts = terms.counts ? terms.counts[team.unit.index] : attn_counts{terms.rows.size, 0, 0};
+    const attn_counts counts = terms.counts ? terms.counts[share.unit.index] : attn_counts{terms.rows.size, 0, 0};
 
     const int n_single    = terms.pooled ? 0 : counts.n_rows;
     const int first_block = terms.pooled ? counts.n_best : 0;
     const int n_terms     = terms.pooled ? counts.n_blocks - counts.n_best : n_single + counts.n_best*terms.block.z;
 
-    attn_attend_split<type>(args, team, n_terms, [&](const int t) -> int {
+    Engine::attend(args, share, args.first_partial + share.split, n_terms, [&](const int t) {
         if (t < n_single) {
-            return terms.rows.get(team.unit, t);
+            return args.term(share.unit, terms.rows.get(share.unit, t));
         }
         const uint2 place = fast_div_modulo(t - n_single, terms.block);
-        return terms.blocks.get(team.unit, first_block + place.x)*terms.block.z + place.y;
+        return args.term(share.unit, terms.blocks.get(share.unit, first_block + place.x)*terms.block.z + place.y);
     });
 }
 
-static void attn_attend_cuda(const attn_listed_args & args, cudaStream_t stream) {
-    args.grid.launch(args.k.type, stream, [&](auto type, auto heads, const ggml_cuda_kernel_launch_params & params) {
-        ggml_cuda_kernel_launch(attn_attend<decltype(type)::value, decltype(heads)::value>, params, args);
+static void attn_attend_cuda(ggml_backend_cuda_context & ctx, const attn_listed_args & args) {
+    attn_with_engine(ctx, args.grid.units, args.k, args.v, [&](auto engine) {
+        engine.launch(attn_attend<decltype(engine)>, args.grid.blocks(), ctx.stream(), args);
     });
 }

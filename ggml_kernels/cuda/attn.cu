@@ -2,12 +2,14 @@
 
 #include "attn-pool.cuh"
 #include "attn-refine.cuh"
+#include "attn-sketch.cuh"
 #include "attn-summarize.cuh"
 
 // The versions of the ladder that have kernels. Any other is unsupported.
 static const std::pair<const char *, attn_op> attn_versions[] = {
-    {"pool",   {attn_pool_supported,   attn_pool_cuda}},
-    {"refine", {attn_refine_supported, attn_refine_cuda}},
+    {"pool",   {attn_pool_supported,     attn_pool_cuda}},
+    {"refine", {attn_in_place_supported, attn_refine_cuda}},
+    {"sketch", {attn_in_place_supported, attn_sketch_cuda}},
 };
 
 static attn_op attn_op_of(const ggml_tensor * dst) {

@@ -11,6 +11,9 @@ using cumsum_tiling = ggml_cuda_row_tiling;
 static constexpr int      CUMSUM_FANOUT  = cumsum_tiling::threads;
 static constexpr uint32_t CUMSUM_PENDING = 0xffffffff;
 
+static constexpr int64_t CUMSUM_LARGE   = 1 << 20; // values of all rows
+static constexpr int64_t CUMSUM_LONGEST = 1 << 22; // values of one
+
 struct cumsum_tree {
     uint32_t * ticket; // the last tile that a block has taken
     uint32_t * slots;
@@ -48,35 +51,68 @@ static __device__ __forceinline__ float2 cumsum_across_warps(const float x, floa
 // Publishes this tile's sum, and returns that of the row's earlier tiles. On each level it adds up a node's earlier siblings.
 // A last child publishes its parent before it waits for the next level, so no tile waits for a chain of others.
 static __device__ __forceinline__ float cumsum_earlier_tiles(volatile uint32_t * slots, int count, int node, float sum, float * warp_sums) {
-    float earlier = 0.0f;
+    // The sum of the thread's own among the earlier siblings of a node.
+    const auto peek = [](volatile uint32_t * level, const int of) -> uint32_t {
+        return (int) threadIdx.x < of % CUMSUM_FANOUT ? level[of - of % CUMSUM_FANOUT + threadIdx.x] : 0;
+    };
+
+    float    earlier = 0.0f;
+    uint32_t above   = CUMSUM_PENDING;
     for (bool publishes = true; count > 1; slots += count, count = (count + CUMSUM_FANOUT - 1) / CUMSUM_FANOUT, node /= CUMSUM_FANOUT) {
         if (publishes && threadIdx.x == 0) {
             slots[node] = min((uint32_t) __float_as_int(sum), CUMSUM_PENDING - 1); // both are NaN
         }
 
-        const int siblings = node % CUMSUM_FANOUT;
-        uint32_t  bits     = 0;
-        if ((int) threadIdx.x < siblings) {
-            do {
-                bits = slots[node - siblings + threadIdx.x];
-            } while (bits == CUMSUM_PENDING);
+        // The next level is read along with this one, and is usually complete.
+        uint32_t bits = above == CUMSUM_PENDING ? peek(slots, node) : above;
+        above = peek(slots + count, node/CUMSUM_FANOUT);
+        while (bits == CUMSUM_PENDING) {
+            bits = peek(slots, node);
         }
         __syncthreads();
 
         const float part = cumsum_across_warps(warp_reduce_sum<ggml_cuda_get_physical_warp_size()>(__int_as_float(bits)), warp_sums).y;
         earlier    = part + earlier;
         sum        = part + sum;
-        publishes &= siblings == CUMSUM_FANOUT - 1;
+        publishes &= node % CUMSUM_FANOUT == CUMSUM_FANOUT - 1;
     }
     return earlier;
 }
 
-// A team scans a tile, reading and writing it once.
-template <bool long_rows>
-__launch_bounds__(long_rows ? cumsum_tiling::threads : cumsum_tiling::max_threads)
+// Turns a warp's values into their running sums, which start from `sum`. Returns the last.
+template <int groups>
+static __device__ __forceinline__ float cumsum_in_warp(float4 (&v)[groups], float sum, const int lanes) {
+    constexpr int warp_size = ggml_cuda_get_physical_warp_size();
+
+    const int lane = threadIdx.x % warp_size;
+#pragma unroll
+    for (int g = 0; g < groups; ++g) {
+        v[g].y += v[g].x;
+        v[g].z += v[g].y;
+        v[g].w += v[g].z;
+
+        float inclusive = v[g].w;
+#pragma unroll
+        for (int offset = 1; offset < warp_size; offset *= 2) {
+            const float left = ggml_cuda_shfl_up(inclusive, offset);
+            inclusive += lane >= offset ? left : 0.0f;
+        }
+        const float exclusive = ggml_cuda_shfl_up(inclusive, 1);
+        const float before    = sum + (lane > 0 ? exclusive : 0.0f);
+
+        v[g] = make_float4(before + v[g].x, before + v[g].y, before + v[g].z, before + v[g].w);
+        sum += ggml_cuda_shfl(inclusive, lanes - 1, lanes);
+    }
+    return sum;
+}
+
+// A team scans a tile, reading and writing it once. While it waits for earlier tiles, the memory is kept busy only by what the other tiles
+// on the GPU still read, so the longest rows have tiles of twice the size, whose first half is parked in shared memory.
+template <int groups, bool long_rows, bool parks = false>
+__launch_bounds__(long_rows ? cumsum_tiling::threads : cumsum_tiling::max_threads, long_rows ? 4 : 1)
 static __global__ void cumsum_rows(const ggml_cuda_rows rows, const cumsum_tree tree, float * dst) {
     constexpr int warp_size = ggml_cuda_get_physical_warp_size();
-    constexpr int groups    = cumsum_tiling::groups;
+    constexpr int n_parked  = parks ? groups : 0;
     __shared__ float warp_sums[cumsum_tiling::max_threads/warp_size];
 
     ggml_cuda_pdl_sync();
@@ -94,32 +130,27 @@ static __global__ void cumsum_rows(const ggml_cuda_rows rows, const cumsum_tree 
         index = taken / tree.tiles;
         leaf  = taken % tree.tiles;
     }
-    const ggml_cuda_row                   row = rows[index];
-    const ggml_cuda_tile<groups, int64_t> tile((int64_t) leaf*blockDim.x*4*groups, /*whole_warps =*/ long_rows);
+    const ggml_cuda_row row = rows[index];
+
+    const ggml_cuda_tile<n_parked + groups, int64_t> tile((int64_t) leaf*blockDim.x*4*(n_parked + groups), /*whole_warps =*/ long_rows);
 
     float4 v[groups];
-    row.load(v, 0.0f, tile);
+    float  sum = 0.0f;
 
-    const int lane = threadIdx.x % warp_size;
+    [[maybe_unused]] float4 * own_parked = nullptr;
+    if constexpr (parks) {
+        __shared__ float4 parked[n_parked*cumsum_tiling::threads];
+        own_parked = parked + threadIdx.x;
 
-    float in_warp[groups]; // the sum of the warp's values before a group
-    float sum = 0.0f;
+        row.load(v, 0.0f, tile);
+        sum = cumsum_in_warp(v, sum, tile.lanes);
 #pragma unroll
-    for (int g = 0; g < groups; ++g) {
-        v[g].y += v[g].x;
-        v[g].z += v[g].y;
-        v[g].w += v[g].z;
-
-        float inclusive = v[g].w;
-#pragma unroll
-        for (int offset = 1; offset < warp_size; offset *= 2) {
-            const float left = ggml_cuda_shfl_up(inclusive, offset);
-            inclusive += lane >= offset ? left : 0.0f;
+        for (int g = 0; g < groups; ++g) {
+            own_parked[g*cumsum_tiling::threads] = v[g];
         }
-        const float exclusive = ggml_cuda_shfl_up(inclusive, 1);
-        in_warp[g] = sum + (lane > 0 ? exclusive : 0.0f);
-        sum       += ggml_cuda_shfl(inclusive, tile.lanes - 1, tile.lanes);
     }
+    row.load(v, 0.0f, [&](const int g) { return tile(n_parked + g); });
+    sum = cumsum_in_warp(v, sum, tile.lanes);
 
     float earlier = 0.0f;
     if (blockDim.x > warp_size) {
@@ -131,21 +162,26 @@ static __global__ void cumsum_rows(const ggml_cuda_rows rows, const cumsum_tree 
     }
 
     dst += index*rows.ne0;
-#pragma unroll
-    for (int g = 0; g < groups; ++g) {
-        const int64_t i      = tile(g);
-        const float   before = earlier + in_warp[g];
-        const float   out[4] = {before + v[g].x, before + v[g].y, before + v[g].z, before + v[g].w};
+
+    const auto store = [&](const int64_t i, const float4 x) {
+        const float out[4] = {earlier + x.x, earlier + x.y, earlier + x.z, earlier + x.w};
 
         if (i + 4 <= row.n && (uintptr_t) dst % sizeof(float4) == 0) {
             *(float4 *) (dst + i) = make_float4(out[0], out[1], out[2], out[3]);
-            continue;
+            return;
         }
 #pragma unroll
         for (int j = 0; j < 4; ++j) {
             if (i + j < row.n) {
                 dst[i + j] = out[j];
             }
+        }
+    };
+#pragma unroll
+    for (int g = 0; g < groups; ++g) {
+        store(tile(n_parked + g), v[g]);
+        if constexpr (parks) {
+            store(tile(g), own_parked[g*cumsum_tiling::threads]);
         }
     }
 }
@@ -157,12 +193,18 @@ bool ggml_cuda_cumsum_rows(ggml_backend_cuda_context & ctx, ggml_tensor * dst) {
     }
     GGML_ASSERT(ggml_is_contiguous(dst));
 
-    const ggml_cuda_rows rows = ggml_cuda_rows::of(dst->src[0]);
-    const cumsum_tiling  tiling(rows, ggml_cuda_info().devices[ctx.device].warp_size);
+    const int            warp_size = ggml_cuda_info().devices[ctx.device].warp_size;
+    const ggml_cuda_rows rows      = ggml_cuda_rows::of(dst->src[0]);
+
+    // Where there are enough to fill a GPU, larger tiles have fewer others to wait for.
+    const bool is_large = cumsum_tiling(rows, 8, warp_size).tiles > 1 && ggml_nelements(dst) >= CUMSUM_LARGE;
+    const int  groups   = rows.ne0 >= CUMSUM_LONGEST ? 16 : is_large ? 8 : 4;
+
+    const cumsum_tiling tiling(rows, groups, warp_size);
 
     const ggml_cuda_kernel_launch_params params(dim3(tiling.blocks), tiling.block, 0, ctx.stream());
     if (tiling.tiles == 1) {
-        ggml_cuda_kernel_launch(cumsum_rows<false>, params, rows, cumsum_tree{}, (float *) dst->data);
+        ggml_cuda_kernel_launch(cumsum_rows<4, false>, params, rows, cumsum_tree{}, (float *) dst->data);
         return true;
     }
 
@@ -178,6 +220,7 @@ bool ggml_cuda_cumsum_rows(ggml_backend_cuda_context & ctx, ggml_tensor * dst) {
     const cumsum_tree tree = {words.get(), words.get() + first_slot, (int) tiling.tiles, stride};
 
     ggml_cuda_kernel_launch(cumsum_reset, {dim3((n_words - 1)/tiling.block.x + 1), tiling.block, 0, ctx.stream()}, words.get(), n_words);
-    ggml_cuda_kernel_launch(cumsum_rows<true>, params, rows, tree, (float *) dst->data);
+    const auto kernel = groups == 16 ? cumsum_rows<8, true, true> : groups == 8 ? cumsum_rows<8, true> : cumsum_rows<4, true>;
+    ggml_cuda_kernel_launch(kernel, params, rows, tree, (float *) dst->data);
     return true;
 }

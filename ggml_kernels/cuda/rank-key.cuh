@@ -15,6 +15,11 @@ static __device__ __forceinline__ uint4 rank_key(const float4 x) {
     return make_uint4(rank_key(x.x), rank_key(x.y), rank_key(x.z), rank_key(x.w));
 }
 
+// The inverse. A key below that of -inf gives -inf.
+static __device__ __forceinline__ float rank_value(const uint32_t key) {
+    return key >= 0x80000000 ? __int_as_float(key - 0x80000000) : -__int_as_float(min(0x80000000 - key, 0x7f800000u));
+}
+
 // For code that takes either values or keys.
 static __device__ __forceinline__ uint4 rank_key(const uint4 keys) {
     return keys;

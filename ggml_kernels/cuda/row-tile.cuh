@@ -70,9 +70,8 @@ struct ggml_cuda_tile {
     __device__ __forceinline__ Index operator()(const int g) const { return first + 4*g*lanes; }
 };
 
-// How a kernel with 16 values a thread covers its rows. A row that one team can hold is one tile.
+// How a kernel covers its rows. A row that one team can hold is one tile.
 struct ggml_cuda_row_tiling {
-    static constexpr int groups      = 4;
     static constexpr int threads     = 256; // of a block, unless one team needs more
     static constexpr int max_threads = 1024;
 
@@ -80,7 +79,8 @@ struct ggml_cuda_row_tiling {
     int64_t tiles;  // a row
     int64_t blocks;
 
-    ggml_cuda_row_tiling(const ggml_cuda_rows & rows, const int warp_size) {
+    // A thread takes this many groups of four values.
+    ggml_cuda_row_tiling(const ggml_cuda_rows & rows, const int groups, const int warp_size) {
         const int64_t needed = (rows.ne0 + 4*groups - 1) / (4*groups);
 
         int team = needed > max_threads ? threads : GGML_PAD(needed, warp_size);

@@ -8,7 +8,8 @@
 static constexpr int TOP_K_MAX_THREADS = 1024;
 static constexpr int TOP_K_DIGIT_BITS  = 8;
 static constexpr int TOP_K_BINS        = 1 << TOP_K_DIGIT_BITS;
-static constexpr int TOP_K_RUN         = 32; // up to here, counting ranks is quicker than merging
+static constexpr int TOP_K_RUN         = 32;   // up to here, counting ranks is quicker than merging
+static constexpr int TOP_K_MAX_SORTED  = 1024; // with a larger k the indices come in ascending order
 
 template <int groups>
 using top_k_tile = ggml_cuda_tile<groups, uint32_t>;
@@ -23,7 +24,7 @@ struct top_k_cut {
 
 struct top_k_shared {
     int       bins[TOP_K_BINS]; // zero between passes
-    uint32_t  warp_counts[TOP_K_MAX_THREADS/WARP_SIZE];
+    int       warp_counts[2][TOP_K_MAX_THREADS/WARP_SIZE];
     top_k_cut cut;
 
     __device__ __forceinline__ void init() {
@@ -60,18 +61,59 @@ static __device__ __forceinline__ void top_k_narrow(top_k_shared & shared, const
     }
 }
 
+// For a mask with a bit for each of a thread's values: how many are marked before each of its groups, and in the whole tile.
+// It has one barrier, and another must come before warp_counts is used again.
+template <int groups>
+static __device__ __forceinline__ int top_k_count(int (&before)[groups], const uint32_t mask, int * warp_counts) {
+    constexpr int warp_size = ggml_cuda_get_physical_warp_size();
+
+    // One scan serves as many groups as have room in a word.
+    constexpr int bits   = 4*warp_size < 256 ? 8 : 16;
+    constexpr int fields = 32/bits;
+
+    const int warp = threadIdx.x/warp_size;
+    const int lane = threadIdx.x % warp_size;
+
+    int of_warp = 0;
+#pragma unroll
+    for (int first = 0; first < groups; first += fields) {
+        uint32_t own = 0;
+#pragma unroll
+        for (int g = first; g < first + fields && g < groups; ++g) {
+            own |= (uint32_t) __popc(mask & 0xfu << 4*g) << bits*(g - first);
+        }
+        const uint32_t inclusive = warp_prefix_inclusive_sum<uint32_t, warp_size>(own);
+        const uint32_t totals    = ggml_cuda_shfl(inclusive, warp_size - 1);
+#pragma unroll
+        for (int g = first; g < first + fields && g < groups; ++g) {
+            before[g] = of_warp + ((inclusive - own) >> bits*(g - first) & ((1 << bits) - 1));
+            of_warp  += totals >> bits*(g - first) & ((1 << bits) - 1);
+        }
+    }
+    if (lane == 0) {
+        warp_counts[warp] = of_warp;
+    }
+    __syncthreads();
+
+    const int of_lane = lane < (int) blockDim.x/warp_size ? warp_counts[lane] : 0;
+    const int earlier = warp_reduce_sum<warp_size>(lane < warp ? of_lane : 0);
+#pragma unroll
+    for (int g = 0; g < groups; ++g) {
+        before[g] += earlier;
+    }
+    return warp_reduce_sum<warp_size>(of_lane);
+}
+
 // Finds the k best of n values, the earlier one among equals, and calls emit(slot, key, position) for each, with slots in the order of the positions.
 // load(values, tile) gets a thread's values or keys. Resident ones fit in one tile and are loaded once; others are loaded in each pass.
-// It ends with a barrier, so all threads see what emit wrote.
+// It ends with a barrier, so all threads see what emit wrote. Returns a key that those k reach.
 template <int groups, bool resident, typename Four, typename Load, typename Emit>
-static __device__ __forceinline__ void top_k_select(top_k_shared & shared, const uint32_t n, const int k, const Load & load, const Emit & emit) {
+static __device__ __forceinline__ uint32_t top_k_select(top_k_shared & shared, const uint32_t n, const int k, const Load & load, const Emit & emit) {
     constexpr int warp_size = ggml_cuda_get_physical_warp_size();
-    static_assert(4*groups <= 32 && 4*groups*TOP_K_MAX_THREADS <= 0xffff, "a thread's masks have 32 bits, and a tile's counts 16");
+    static_assert(4*groups <= 32, "a thread's masks have 32 bits");
 
     const uint32_t tile = resident ? 1 : 4*groups*blockDim.x;
     const uint32_t end  = resident ? 1 : n;
-    const int      warp = threadIdx.x/warp_size;
-    const int      lane = threadIdx.x % warp_size;
 
     uint32_t keys[groups][4];
     const auto fetch = [&](const uint32_t start) {
@@ -107,95 +149,137 @@ static __device__ __forceinline__ void top_k_select(top_k_shared & shared, const
             }
         }
         __syncthreads();
-        if (warp == 0) {
+        if (threadIdx.x < warp_size) {
             top_k_narrow(shared, cut);
         }
         __syncthreads();
         cut = shared.cut;
     } while (cut.shift > 0 && !cut.all_tie);
 
-    int better = 0; // in earlier tiles
-    int equal  = 0;
+    const uint32_t lowest = cut.prefix << cut.shift;
+
+    int emitted = 0; // in earlier tiles
     for (uint32_t start = 0; start < end; start += tile) {
         if constexpr (!resident) {
             fetch(start);
         }
-        uint32_t is_better = 0;
-        uint32_t is_equal  = 0;
+        uint32_t taken = 0;
 #pragma unroll
         for (int i = 0; i < 4*groups; ++i) {
-            is_better |= keys[i/4][i % 4] >> cut.shift >  cut.prefix ? 1u << i : 0;
-            is_equal  |= keys[i/4][i % 4] >> cut.shift == cut.prefix ? 1u << i : 0;
+            taken |= keys[i/4][i % 4] >= lowest ? 1u << i : 0;
         }
-        // Better keys count in the high half, and equal ones in the low half.
-        const auto tally = [&](const uint32_t mask) -> uint32_t { return (uint32_t) __popc(is_better & mask) << 16 | __popc(is_equal & mask); };
 
-        const uint32_t of_warp = warp_reduce_sum<warp_size>((int) tally(~0u));
-        if (lane == 0) {
-            shared.warp_counts[warp] = of_warp;
-        }
-        __syncthreads();
-
-        const uint32_t of_lane = lane < (int) blockDim.x/warp_size ? shared.warp_counts[lane] : 0;
-        const uint32_t of_tile = warp_reduce_sum<warp_size>((int) of_lane);
-        uint32_t       earlier = warp_reduce_sum<warp_size>((int) (lane < warp ? of_lane : 0));
+        int before[groups];
+        if (!cut.all_tie) {
+            uint32_t equal = 0;
 #pragma unroll
-        for (int g = 0; g < groups; ++g) {
-            const uint32_t own = tally(0xfu << 4*g);
-            if (!ggml_cuda_any(own)) {
-                continue;
+            for (int i = 0; i < 4*groups; ++i) {
+                equal |= keys[i/4][i % 4] == lowest ? 1u << i : 0;
             }
-            const uint32_t inclusive = warp_prefix_inclusive_sum<uint32_t, warp_size>(own);
-
-            for (uint32_t rest = (is_better | is_equal) >> 4*g & 0xf; rest != 0; rest &= rest - 1) {
-                const int      j      = __ffs(rest) - 1;
-                const uint32_t before = earlier + inclusive - own + tally(((1u << j) - 1) << 4*g);
-                const int      ties   = equal + (before & 0xffff);
-
-                if (ties < cut.ties || is_better >> (4*g + j) & 1) {
-                    const uint32_t key = j == 0 ? keys[g][0] : j == 1 ? keys[g][1] : j == 2 ? keys[g][2] : keys[g][3];
-                    emit(better + (before >> 16) + min(ties, cut.ties), key, top_k_tile<groups>(start, /*whole_warps =*/ true)(g) + j);
+            const int n_equal = top_k_count(before, equal, shared.warp_counts[1]);
+#pragma unroll
+            for (int i = 0; i < 4*groups; ++i) {
+                if (equal >> i & 1 && before[i/4]++ >= cut.ties) {
+                    taken &= ~(1u << i);
                 }
             }
-            earlier += ggml_cuda_shfl(inclusive, warp_size - 1);
+            cut.ties = max(cut.ties - n_equal, 0);
         }
-        better += of_tile >> 16;
-        equal   = min(equal + (int) (of_tile & 0xffff), cut.ties);
+
+        const int n_taken = top_k_count(before, taken, shared.warp_counts[0]);
+#pragma unroll
+        for (int g = 0; g < groups; ++g) {
+            if (taken >> 4*g & 0xf) {
+                int slot = emitted + before[g];
+#pragma unroll
+                for (int j = 0; j < 4; ++j) {
+                    if (taken >> (4*g + j) & 1) {
+                        emit(slot++, keys[g][j], top_k_tile<groups>(start, /*whole_warps =*/ true)(g) + j);
+                    }
+                }
+            }
+        }
+        emitted += n_taken;
         __syncthreads();
     }
+    return lowest;
 }
 
-// Sorts k distinct entries, best first, between two buffers. Returns the one that has the result.
+// Lists the positions of a tile's values that reach a floor, in order, if there are no more than four a thread. Returns how many there are.
+// It ends with a barrier.
+template <int groups, typename Load>
+static __device__ __forceinline__ int top_k_sieve(top_k_shared & shared, uint16_t * kept, const float floor, const Load & load) {
+    const top_k_tile<groups> tile(0, /*whole_warps =*/ true);
+
+    float4 values[groups];
+    load(values, tile);
+
+    uint32_t mask = 0;
+#pragma unroll
+    for (int g = 0; g < groups; ++g) {
+        mask |= ((values[g].x >= floor) | (values[g].y >= floor) << 1 | (values[g].z >= floor) << 2 | (uint32_t) (values[g].w >= floor) << 3) << 4*g;
+    }
+
+    int       before[groups];
+    const int n_kept = top_k_count(before, mask, shared.warp_counts[0]);
+    if (n_kept <= 4*(int) blockDim.x) {
+#pragma unroll
+        for (int g = 0; g < groups; ++g) {
+            for (uint32_t rest = mask >> 4*g & 0xf; rest != 0; rest &= rest - 1) {
+                kept[before[g]++] = tile(g) + __ffs(rest) - 1;
+            }
+        }
+    }
+    __syncthreads();
+    return n_kept;
+}
+
+// The size of a buffer for top_k_sort.
+static __host__ __device__ int top_k_sort_size(const int k) {
+    int size = 8;
+    while (size < k) {
+        size *= 2;
+    }
+    return size;
+}
+
+// Sorts k distinct entries, best first, between two buffers that hold zeros from k on. Returns the one that has the result.
 static __device__ __forceinline__ const rank_entry * top_k_sort(rank_entry * from, rank_entry * to, const int k) {
     for (int i = threadIdx.x; i < k; i += blockDim.x) {
         const rank_entry entry = from[i];
         const int        first = i - i % TOP_K_RUN;
 
         int rank = first;
-#pragma unroll 8
-        for (int j = first; j < min(first + TOP_K_RUN, k); ++j) {
-            rank += from[j] > entry;
+        for (int eight = first; eight < min(first + TOP_K_RUN, k); eight += 8) {
+#pragma unroll
+            for (int j = 0; j < 8; ++j) {
+                rank += from[eight + j] > entry;
+            }
         }
         to[rank] = entry;
     }
     __syncthreads();
 
     // An entry's place in a pair of runs is its place in its own, plus the number of better ones in the other.
-    for (int run = TOP_K_RUN; run < k; run *= 2) {
+#pragma unroll
+    for (int run = TOP_K_RUN; run < TOP_K_MAX_SORTED; run *= 2) {
+        if (run >= k) {
+            break;
+        }
         rank_entry * sorted = to;
         to   = from;
         from = sorted;
 
+#pragma unroll 1
         for (int i = threadIdx.x; i < k; i += blockDim.x) {
-            const rank_entry entry  = from[i];
-            const int        other  = (i & -run) ^ run;
-            const int        length = min(k - other, run);
-
-            int better = 0;
-            for (int step = run; step > 0; step /= 2) {
-                better += better + step <= length && from[other + better + step - 1] > entry ? step : 0;
+            const rank_entry   entry = from[i];
+            const rank_entry * other = from + ((i & -run) ^ run);
+            const rank_entry * worse = other;
+#pragma unroll
+            for (int step = run/2; step > 0; step /= 2) {
+                worse += worse[step - 1] > entry ? step : 0;
             }
-            to[(i & ~run) + better] = entry;
+            to[(i & ~run) + (worse - other) + (*worse > entry)] = entry;
         }
         __syncthreads();
     }

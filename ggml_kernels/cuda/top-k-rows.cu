@@ -5,10 +5,9 @@
 #include "top-k-block.cuh"
 
 // A long row is cut into chunks, and all SMs find their maxima. The k best values lie in the chunks with the k best maxima,
-// so one block selects among the maxima and then among those chunks. The work depends on the shape, and hardly on the values.
+// so one block selects among the maxima and then among those chunks. No input makes it more work than that.
 
 static constexpr int TOP_K_MAX_GROUPS  = 8;
-static constexpr int TOP_K_MAX_SORTED  = 1024; // with a larger k the indices come in ascending order
 static constexpr int TOP_K_MAX_CHUNKED = 8192; // the list of chunks has to fit in shared memory
 static constexpr int TOP_K_SHORT_ROW   = WARP_SIZE;
 static constexpr int TOP_K_LONG_ROW    = 8192; // up to here a block is done sooner than a second launch
@@ -76,11 +75,11 @@ static __global__ void top_k_maxima(const top_k_args args, const uint3 tiles) {
 }
 
 static __host__ __device__ int top_k_sort_entries(const int k) {
-    return k <= TOP_K_MAX_SORTED ? 2*k : 0;
+    return k <= TOP_K_MAX_SORTED ? 2*top_k_sort_size(k) : 0;
 }
 
 // One block a row. Shared memory holds two buffers for the sort, then the list of chunks.
-template <int groups, bool resident, bool chunked>
+template <int groups, bool resident, bool chunked, bool sorted>
 __launch_bounds__(TOP_K_MAX_THREADS)
 static __global__ void top_k_rows(const top_k_args args) {
     __shared__ top_k_shared shared;
@@ -89,15 +88,20 @@ static __global__ void top_k_rows(const top_k_args args) {
     const int           k      = args.k;
     const ggml_cuda_row row    = args.rows[args.first_row + blockIdx.x];
     int32_t *           dst    = args.dst + (args.first_row + blockIdx.x)*k;
-    uint32_t *          chunks = (uint32_t *) (top_k_entries + top_k_sort_entries(k));
+    const int           padded = top_k_sort_entries(k)/2;
+    uint32_t *          chunks = (uint32_t *) (top_k_entries + 2*padded);
 
+    for (int i = k + threadIdx.x; i < padded; i += blockDim.x) {
+        top_k_entries[i] = top_k_entries[padded + i] = 0;
+    }
     shared.init();
     ggml_cuda_pdl_sync();
     ggml_cuda_pdl_lc();
 
+    [[maybe_unused]] uint32_t floor = 0;
     if constexpr (chunked) {
         const uint32_t * maxima = args.maxima + (int64_t) blockIdx.x*args.n_maxima;
-        top_k_select<groups, resident, uint4>(shared, args.n_maxima, k,
+        floor = top_k_select<groups, resident, uint4>(shared, args.n_maxima, k,
             [&](uint4 (&keys)[groups], const top_k_tile<groups> & tile) {
 #pragma unroll
                 for (int g = 0; g < groups; ++g) {
@@ -111,22 +115,43 @@ static __global__ void top_k_rows(const top_k_args args) {
     const uint32_t n      = chunked ? k << args.log_chunk : row.n;
     const auto     column = [&](const uint32_t i) { return chunked ? chunks[i >> args.log_chunk] + (i & ((1 << args.log_chunk) - 1)) : i; };
 
-    top_k_select<groups, resident, float4>(shared, n, k,
-        [&](float4 (&values)[groups], const top_k_tile<groups> & tile) {
-            row.load(values, rank_padding(), [&](const int g) { return chunked && tile(g) >= n ? (uint32_t) row.n : column(tile(g)); });
-        },
-        [&](const int slot, const uint32_t key, const uint32_t i) {
-            if (k <= TOP_K_MAX_SORTED) {
-                top_k_entries[slot] = rank_entry_of(key, column(i));
-            } else {
-                dst[slot] = column(i);
-            }
-        });
+    const auto load = [&](float4 (&values)[groups], const top_k_tile<groups> & tile) {
+        row.load(values, rank_padding(), [&](const int g) { return chunked && tile(g) >= n ? (uint32_t) row.n : column(tile(g)); });
+    };
+    const auto emit = [&](const int slot, const uint32_t key, const uint32_t i) {
+        if constexpr (sorted) {
+            top_k_entries[slot] = rank_entry_of(key, i);
+        } else {
+            dst[slot] = column(i);
+        }
+    };
 
-    if (k <= TOP_K_MAX_SORTED) {
-        const rank_entry * sorted = top_k_sort(top_k_entries, top_k_entries + k, k);
+    // Unless the row is sorted or full of ties, few more than k values reach the least of those maxima.
+    bool sieved = false;
+    if constexpr (chunked && resident && groups >= 4) {
+        __shared__ uint16_t kept[4*TOP_K_MAX_THREADS];
+
+        const uint32_t n_kept = top_k_sieve<groups>(shared, kept, rank_value(floor), load);
+
+        sieved = n_kept >= (uint32_t) k && n_kept <= 4*blockDim.x;
+        if (sieved) {
+            const auto value = [&](const uint32_t i) { return i < n_kept ? row.data[column(kept[i])*row.s0] : rank_padding(); };
+
+            top_k_select<1, true, float4>(shared, n_kept, k,
+                [&](float4 (&values)[1], const top_k_tile<1> & tile) {
+                    values[0] = make_float4(value(tile(0)), value(tile(0) + 1), value(tile(0) + 2), value(tile(0) + 3));
+                },
+                [&](const int slot, const uint32_t key, const uint32_t i) { emit(slot, key, kept[i]); });
+        }
+    }
+    if (!sieved) {
+        top_k_select<groups, resident, float4>(shared, n, k, load, emit);
+    }
+
+    if constexpr (sorted) {
+        const rank_entry * best = top_k_sort(top_k_entries, top_k_entries + padded, k);
         for (int i = threadIdx.x; i < k; i += blockDim.x) {
-            dst[i] = rank_index(sorted[i]);
+            dst[i] = column(rank_index(best[i]));
         }
     }
 }
@@ -143,7 +168,8 @@ static void top_k_rows_cuda(const top_k_args & args, const int64_t n, const int 
     const int    threads       = std::min<int64_t>(TOP_K_MAX_THREADS, GGML_PAD((n - 1)/(4*groups) + 1, warp_size));
     const size_t nbytes_shared = top_k_sort_entries(args.k)*sizeof(rank_entry) + (chunked ? args.k*sizeof(uint32_t) : 0);
 
-    ggml_cuda_kernel_launch(top_k_rows<groups, resident, chunked>, {dim3(n_rows), dim3(threads), nbytes_shared, stream}, args);
+    const auto kernel = args.k <= TOP_K_MAX_SORTED ? top_k_rows<groups, resident, chunked, true> : top_k_rows<groups, resident, chunked, false>;
+    ggml_cuda_kernel_launch(kernel, {dim3(n_rows), dim3(threads), nbytes_shared, stream}, args);
 }
 
 // The size of chunk that leaves the block the fewest values, or 0 if that is not under half of the row. A chunk has 1 to 32 lanes.

@@ -14,7 +14,7 @@
 #include <typeinfo>
 #include <utility>
 
-static constexpr int32_t BLOCK = 16;
+static constexpr int32_t BLOCK = GGML_ATTN_SKETCH_BLOCK;
 
 // the lists grow in steps of this many cells, like n_kv, so that graphs are reused
 static constexpr int32_t LIST_PAD = 256;
@@ -155,7 +155,7 @@ llama_attn_transform::llama_attn_transform(llama_kv_cache & kv, const llama_attn
         kv(kv), settings(settings), n_ubatch(n_ubatch), valid(kv.get_size()/BLOCK*kv.get_n_stream()) {
     GGML_ASSERT(kv.get_size() % BLOCK == 0);
 
-    ggml_attn_params_init(&params, "refine");
+    ggml_attn_params_init(&params, "sketch");
 
     params.block = BLOCK;
 }
@@ -176,10 +176,10 @@ static ggml_context_ptr new_context(size_t n_tensors) {
 }
 
 ggml_tensor * llama_attn_transform::new_summaries(ggml_context * ctx, int32_t ikv) const {
-    const uint32_t il   = kv.layers[ikv].il;
-    const int64_t  size = 2*kv.hparams.n_embd_head_k(il) + (params.pooled ? kv.hparams.n_embd_head_v(il) : 0);
+    const uint32_t il = kv.layers[ikv].il;
 
-    return ggml_format_name(ggml_new_tensor_3d(ctx, GGML_TYPE_F16, size, valid.size(), kv.hparams.n_head_kv(il)), "cache_summaries_l%d", il);
+    ggml_tensor * sketches = ggml_new_tensor_3d(ctx, GGML_TYPE_I16, 3*kv.hparams.n_embd_head_k(il), valid.size(), kv.hparams.n_head_kv(il));
+    return ggml_format_name(sketches, "cache_summaries_l%d", il);
 }
 
 // Without this check the scheduler would copy the whole cache to the CPU at every step.
@@ -312,8 +312,13 @@ llama_attn_transform::token_lists llama_attn_transform::list_cells(const llama_u
     const llama_pos pos    = ubatch.pos[i];
     const llama_pos first  = cells.seq_pos_min(seq_id);
 
-    const auto is_distant = [&](int32_t cell) {
-        return cells.pos_get(cell) - first >= BLOCK && pos - cells.pos_get(cell) >= params.window;
+    // without a branch for each cell, since every step passes over all of them
+    const auto is_distant = [&, window = params.window](int64_t block_start) {
+        int close = 0;
+        for (int64_t cell = block_start; cell < block_start + BLOCK; ++cell) {
+            close |= (cells.pos_get(cell) - first < BLOCK) | (pos - cells.pos_get(cell) < window);
+        }
+        return !close;
     };
 
     // as in the causal mask
@@ -332,7 +337,7 @@ llama_attn_transform::token_lists llama_attn_transform::list_cells(const llama_u
     for (auto cell = seq_cells.begin(); cell != seq_cells.end(); ) {
         const bool is_block = *cell % BLOCK == 0 && seq_cells.end() - cell >= BLOCK && cell[BLOCK - 1] == *cell + BLOCK - 1;
 
-        if (length >= settings.min_length && is_block && std::all_of(cell, cell + BLOCK, is_distant)) {
+        if (length >= settings.min_length && is_block && is_distant(*cell)) {
             token.blocks.push_back((offset + *cell)/BLOCK);
             cell += BLOCK;
         } else {
@@ -429,7 +434,7 @@ std::pair<ggml_tensor *, ggml_tensor *> llama_attn_transform::build_ops(
     p.n_rows = inp.dims.budget*BLOCK;
     p.scale  = scale;
 
-    ggml_tensor * update = ggml_attn_summarize_listed(ctx, k, p.pooled ? v : nullptr, inp.stale, summary);
+    ggml_tensor * update = ggml_attn_summarize_listed(ctx, k, nullptr, inp.stale, summary);
 
     return { update, ggml_attn_transform_listed(ctx, q, k, v, update, inp.rows, inp.blocks, inp.budgets, &p) };
 }

@@ -37,6 +37,10 @@ struct test_attn_case : public test_case {
             if (t->op != GGML_OP_NONE) {
                 continue;
             }
+            if (t->type == GGML_TYPE_I16) {
+                ggml_backend_tensor_memset(t, 0x11, 0, ggml_nbytes(t));
+                continue;
+            }
             if (t->type == GGML_TYPE_I32) {
                 set_indices(t);
                 continue;
@@ -57,25 +61,26 @@ struct test_attn_summarize : public test_attn_case {
     const int       block;
     const bool      values;
     const bool      listed;
+    const bool      sketch;
 
     static constexpr int64_t n_blocks = 21;
 
-    std::string vars() override { return VARS_TO_STR5(type, d, block, values, listed) + (d == 64 ? ",small=1" : ""); }
+    std::string vars() override { return VARS_TO_STR6(type, d, block, values, listed, sketch) + (d == 64 ? ",small=1" : ""); }
 
     double max_nmse_err() override { return 1e-6; }
 
-    test_attn_summarize(ggml_type type, int64_t d, int block, bool values, bool listed) :
-        type(type), d(d), block(block), values(values), listed(listed) {}
+    test_attn_summarize(ggml_type type, int64_t d, int block, bool values, bool listed, bool sketch = false) :
+        type(type), d(d), block(block), values(values), listed(listed), sketch(sketch) {}
 
     ggml_tensor * build_graph(ggml_context * ctx) override {
         ggml_tensor * k = new_rows(ctx, "k", type, d, n_blocks*block, 3, listed ? 1 : 2);
         ggml_tensor * v = values ? new_rows(ctx, "v", type, d, n_blocks*block, 3, k->ne[3]) : nullptr;
 
         if (!listed) {
-            return ggml_attn_summarize(ctx, k, v, block);
+            return sketch ? ggml_attn_sketch(ctx, k, block) : ggml_attn_summarize(ctx, k, v, block);
         }
 
-        ggml_tensor * summaries = ggml_new_tensor_3d(ctx, GGML_TYPE_F16, (values ? 3 : 2)*d, n_blocks, 3);
+        ggml_tensor * summaries = ggml_new_tensor_3d(ctx, sketch ? GGML_TYPE_I16 : GGML_TYPE_F16, (values || sketch ? 3 : 2)*d, n_blocks, 3);
         return ggml_attn_summarize_listed(ctx, k, v, ggml_new_tensor_1d(ctx, GGML_TYPE_I32, 16), summaries);
     }
 
@@ -153,8 +158,8 @@ struct test_attn_transform_drawn : public test_attn_transform {
 
     static int64_t pick(std::mt19937 & rng, std::initializer_list<int64_t> choices) { return choices.begin()[rng() % choices.size()]; }
 
-    static test_attn_transform draw(std::mt19937 rng) {
-        const bool      refine = rng() % 4;
+    static test_attn_transform draw(std::mt19937 rng, bool sketch) {
+        const bool      refine = rng() % 4 || sketch;
         const ggml_type type   = (ggml_type) pick(rng, { GGML_TYPE_F16, GGML_TYPE_F32, refine ? GGML_TYPE_Q8_0 : GGML_TYPE_F16 });
 
         const int64_t d      = type == GGML_TYPE_Q8_0 ? pick(rng, { 32, 96 }) : pick(rng, { 8, 24, 80 });
@@ -166,12 +171,12 @@ struct test_attn_transform_drawn : public test_attn_transform {
         const int64_t n_q    = pick(rng, { 1, many });
         const int64_t group  = pick(rng, { 1, 2, 5 });
         const bool    mask   = refine && rng() % 3;
-        const bool    pooled = refine && rng() % 2;
+        const bool    pooled = refine && rng() % 2 && !sketch;
 
-        return { refine ? "refine" : "pool", type, { n2*ratio, d, n2, d2 }, n_q, group, refine ? (int) block : 0, mask, pooled };
+        return { sketch ? "sketch" : refine ? "refine" : "pool", type, { n2*ratio, d, n2, d2 }, n_q, group, refine ? (int) block : 0, mask, pooled };
     }
 
-    explicit test_attn_transform_drawn(int seed) : test_attn_transform(draw(std::mt19937(seed))), seed(seed) {
+    test_attn_transform_drawn(int seed, bool sketch) : test_attn_transform(draw(std::mt19937(seed), sketch)), seed(seed) {
         std::mt19937 rng(~seed);
 
         dv        = pick(rng, { shape[1], 32, 160 });
@@ -218,8 +223,8 @@ struct test_attn_transform_drawn : public test_attn_transform {
 struct test_attn_transform_listed : public test_attn_transform {
     std::string vars() override { return test_attn_transform::vars() + ",listed=1"; }
 
-    test_attn_transform_listed(ggml_type type, int64_t d, int64_t n_group, bool pooled) :
-        test_attn_transform("refine", type, { 1024, d, 96, d }, 1, n_group, 16, false, pooled) {}
+    test_attn_transform_listed(const char * version, ggml_type type, int64_t d, int64_t n_group, bool pooled, int64_t n = 1024) :
+        test_attn_transform(version, type, { n, d, 96, d }, 1, n_group, 16, false, pooled) {}
 
     ggml_tensor * build_graph(ggml_context * ctx) override {
         ggml_tensor * q = new_rows(ctx, "q", GGML_TYPE_F32, shape[1], 1, 2*n_group, 3);
@@ -227,11 +232,13 @@ struct test_attn_transform_listed : public test_attn_transform {
         ggml_tensor * v = new_rows(ctx, "v", type, shape[1], shape[0], 2, 1);
 
         ggml_tensor * rows    = ggml_set_name(ggml_new_tensor_2d(ctx, GGML_TYPE_I32, 64, 3), "rows");
-        ggml_tensor * blocks  = ggml_set_name(ggml_new_tensor_2d(ctx, GGML_TYPE_I32, 32, 3), "blocks");
+        ggml_tensor * blocks  = ggml_set_name(ggml_new_tensor_2d(ctx, GGML_TYPE_I32, shape[0]/32, 3), "blocks");
         ggml_tensor * budgets = ggml_set_name(ggml_new_tensor_1d(ctx, GGML_TYPE_I32, 3),     "budgets");
 
+        ggml_tensor * summaries = version == "sketch" ? ggml_attn_sketch(ctx, k, block) : ggml_attn_summarize(ctx, k, pooled ? v : nullptr, block);
+
         const ggml_attn_params p = params();
-        return ggml_attn_transform_listed(ctx, q, k, v, ggml_attn_summarize(ctx, k, pooled ? v : nullptr, block), rows, blocks, budgets, &p);
+        return ggml_attn_transform_listed(ctx, q, k, v, summaries, rows, blocks, budgets, &p);
     }
 
     void set_indices(ggml_tensor * t) override {
@@ -262,11 +269,21 @@ static const bool attn_cases_added = add_patch_cases([](test_case_list & cases) 
                 cases.emplace_back(new test_attn_transform("refine", type, { 512, d, 64,  d   }, 1,  4, 16, true, pooled));
                 cases.emplace_back(new test_attn_transform("refine", type, { 320, d, 40,  d/4 }, 19, 3, 8,  true, pooled));
                 cases.emplace_back(new test_attn_transform("refine", type, { 256, d, 256, d   }, 2,  8, 16, true, pooled));
-                cases.emplace_back(new test_attn_transform_listed(type, d, pooled ? 3 : 4, pooled));
+                cases.emplace_back(new test_attn_transform_listed("refine", type, d, pooled ? 3 : 4, pooled));
 
                 cases.emplace_back(new test_attn_summarize(type, d, 16, pooled, true));
                 cases.emplace_back(new test_attn_summarize(type, d, 5,  pooled, false));
             }
+
+            // one hand, three of two sizes, and lists with room for more hands than they hold
+            cases.emplace_back(new test_attn_transform("sketch", type, { 512,  d, 64,  d   }, 1, 4, 16, true));
+            cases.emplace_back(new test_attn_transform("sketch", type, { 1120, d, 280, d/4 }, 2, 3, 8,  true));
+            cases.emplace_back(new test_attn_transform("sketch", type, { 256,  d, 256, d   }, 2, 9, 16, true));
+            cases.emplace_back(new test_attn_transform_listed("sketch", type, d, 6, false));
+            cases.emplace_back(new test_attn_transform_listed("sketch", type, d, 4, false, 4608));
+
+            cases.emplace_back(new test_attn_summarize(type, d, 16, false, true,  true));
+            cases.emplace_back(new test_attn_summarize(type, d, 5,  false, false, true));
         }
     }
 
@@ -274,7 +291,7 @@ static const bool attn_cases_added = add_patch_cases([](test_case_list & cases) 
     cases.emplace_back(new test_attn_transform("refine", GGML_TYPE_F16,  { 4200, 16, 600, 8  }, 1, 1));
     cases.emplace_back(new test_attn_transform("refine", GGML_TYPE_Q8_0, { 4200, 32, 600, 32 }, 1, 2, 2, true, true));
 
-    for (int seed = 0; seed < 120; ++seed) {
-        cases.emplace_back(new test_attn_transform_drawn(seed));
+    for (int seed = 0; seed < 180; ++seed) {
+        cases.emplace_back(new test_attn_transform_drawn(seed, /*sketch =*/ seed >= 120));
     }
 });

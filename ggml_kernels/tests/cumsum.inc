@@ -32,6 +32,7 @@ static const bool cumsum_cases_added = add_patch_cases([](test_case_list & cases
         cases.emplace_back(new test_cumsum_rows({cols, 3, 1, 1}));
     }
     cases.emplace_back(new test_cumsum_rows({2200000, 2, 1, 1}));
+    cases.emplace_back(new test_cumsum_rows({4200003, 2, 1, 1}));
     cases.emplace_back(new test_cumsum_rows({40, 70000, 1, 1}));
     cases.emplace_back(new test_cumsum_rows({100, 5, 4, 3}, "", test_cumsum_integers, 3));
 

@@ -6,6 +6,7 @@ struct test_fattn_split : public test_case {
         PADDED,      // causal, in a cache that is not full
         SPARSE,      // a few rows with biases, the first and the last among them, so that each one shows in the result
         INTERLEAVED, // the queries' sequences share the cache
+        LISTED,      // each stream has a list of its rows in one cache, as kv_rows
     };
 
     const ggml_type type;
@@ -27,20 +28,26 @@ struct test_fattn_split : public test_case {
 
     ggml_tensor * build_graph(ggml_context * ctx) override {
         // laid out like a KV cache, with the heads of a row side by side
-        const auto new_rows = [&](ggml_type type, int64_t n, int64_t n_head) {
-            return ggml_permute(ctx, ggml_new_tensor_4d(ctx, type, d, n_head, n, n_streams), 0, 2, 1, 3);
+        const auto new_rows = [&](ggml_type type, int64_t n, int64_t n_head, bool shared) {
+            return ggml_permute(ctx, ggml_new_tensor_4d(ctx, type, d, n_head, shared ? n*n_streams : n, shared ? 1 : n_streams), 0, 2, 1, 3);
         };
-        ggml_tensor * q = new_rows(GGML_TYPE_F32, n_queries, 2*n_group);
-        ggml_tensor * k = new_rows(type, n_rows, 2);
-        ggml_tensor * v = new_rows(type, n_rows, 2);
+        ggml_tensor * q = new_rows(GGML_TYPE_F32, n_queries, 2*n_group, false);
+        ggml_tensor * k = new_rows(type, n_rows, 2, mask == LISTED);
+        ggml_tensor * v = new_rows(type, n_rows, 2, mask == LISTED);
         ggml_tensor * m = mask == NO_MASK ? nullptr : ggml_set_name(ggml_new_tensor_4d(ctx, GGML_TYPE_F16, n_rows, n_queries, 1, n_streams), "mask");
 
         // sharper than a model's, or the result would be the mean of V whatever Q is
-        return ggml_flash_attn_ext(ctx, q, k, v, m, 4.0f/sqrtf(d), 0.0f, 0.0f);
+        const float scale = 4.0f/sqrtf(d);
+
+        if (mask == LISTED) {
+            return ggml_flash_attn_ext_rows(ctx, q, k, v, m, ggml_new_tensor_2d(ctx, GGML_TYPE_I32, n_rows, n_streams), scale, 0.0f, 0.0f);
+        }
+        return ggml_flash_attn_ext(ctx, q, k, v, m, scale, 0.0f, 0.0f);
     }
 
     float bias(int64_t row, int64_t query) const {
         switch (mask) {
+            case LISTED:
             case PADDED: return row < n_rows - 300 + 40*query ? 0.0f : -INFINITY;
             case SPARSE: return row == 0 || row == n_rows - 1 || row % 509 == query ? -0.5f*(row % 3) : -INFINITY;
             default:     return row/3 % (n_queries + 1) == query % n_queries ? 0.0f : -INFINITY;
@@ -55,6 +62,13 @@ struct test_fattn_split : public test_case {
                     values[i] = ggml_fp32_to_fp16(bias(i % n_rows, i/n_rows));
                 }
                 ggml_backend_tensor_set(t, values.data(), 0, ggml_nbytes(t));
+            } else if (t->type == GGML_TYPE_I32) {
+                // the streams' rows alternate, and the last ones are padding
+                std::vector<int32_t> rows(ggml_nelements(t));
+                for (int64_t i = 0; i < (int64_t) rows.size(); ++i) {
+                    rows[i] = i % n_rows < n_rows - 100 ? i % n_rows*n_streams + i/n_rows : -1;
+                }
+                ggml_backend_tensor_set(t, rows.data(), 0, ggml_nbytes(t));
             } else if (t->op == GGML_OP_NONE) {
                 init_tensor_uniform(t);
             }
@@ -65,6 +79,7 @@ struct test_fattn_split : public test_case {
 static const bool fattn_split_cases_added = add_patch_cases([](test_case_list & cases) {
     using test = test_fattn_split;
 
+    // a head of 96 is left to the other kernels
     for (int64_t d : { 64, 96, 128, 256 }) {
         for (test::mask_kind mask : { test::NO_MASK, test::PADDED, test::SPARSE, test::INTERLEAVED }) {
             const int64_t n_rows = mask == test::SPARSE ? 4099 : 4096;
@@ -72,5 +87,13 @@ static const bool fattn_split_cases_added = add_patch_cases([](test_case_list & 
             cases.emplace_back(new test(GGML_TYPE_F16,  d, n_rows, d == 96 ? 3 : 4, 1, mask == test::PADDED ? 2 : 1, mask));
             cases.emplace_back(new test(GGML_TYPE_Q8_0, d, n_rows, d == 96 ? 6 : d == 256 ? 1 : 4, mask == test::NO_MASK ? 1 : d == 96 ? 2 : 3, mask == test::SPARSE ? 2 : 1, mask));
         }
+
+        // groups that fill a block in part, and that take two
+        cases.emplace_back(new test(GGML_TYPE_F16,  d, 4096, 3,  1, 1, test::PADDED));
+        cases.emplace_back(new test(GGML_TYPE_Q8_0, d, 4096, 6,  2, 1, test::INTERLEAVED));
+        cases.emplace_back(new test(GGML_TYPE_Q8_0, d, 4099, 11, 1, 1, test::SPARSE));
+
+        cases.emplace_back(new test(GGML_TYPE_F16,  d, 4096, 4, 1, 2, test::LISTED));
+        cases.emplace_back(new test(GGML_TYPE_Q8_0, d, 4096, 4, 2, 2, test::LISTED));
     }
 });

@@ -59,11 +59,15 @@ static const bool top_k_cases_added = add_patch_cases([](test_case_list & cases)
         }
     }
 
+    cases.emplace_back(new test_top_k_rows({50000, 1, 1, 1}, 2051)); // sieved, and small enough for the sanitizer
+
     cases.emplace_back(new test_top_k_rows({8, 1, 1, 1}, 3, "ties", [](int64_t col, int64_t) { return col == 0 ? 1.0f : col == 7 ? 0.0f : 2.0f; }));
     cases.emplace_back(new test_top_k_rows({8320, 3, 1, 1}, 2048, "ties", [](int64_t col, int64_t) { return col % 83 == 82 ? (float) col : 0.0f; }));
     cases.emplace_back(new test_top_k_rows({5000, 1, 1, 1}, 1, "zeros", [](int64_t col, int64_t) { return col == 0 ? -0.0f : col == 4999 ? 0.0f : -1.0f; }));
     cases.emplace_back(new test_top_k_rows({248320, 1, 1, 1}, 40, "order"));
     cases.emplace_back(new test_top_k_rows({50000, 2, 2, 1}, 1024, "order"));
+    cases.emplace_back(new test_top_k_rows({200001, 1, 1, 1}, 1000, "order"));
+    cases.emplace_back(new test_top_k_rows({200001, 1, 1, 1}, 1000, "order", [](int64_t col, int64_t) { return (float) col; }));
     cases.emplace_back(new test_top_k_rows({500, 40000, 1, 1}, 16, "order", [](int64_t col, int64_t) { return (float) col; }));
     cases.emplace_back(new test_top_k_rows({20000, 3, 1, 1}, 40, "view", test_row_scattered, 1));
 });

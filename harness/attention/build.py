@@ -14,15 +14,14 @@ _HEADER = "ggml-attn.h"
 
 
 def has_op() -> bool:
-    """Whether the series, with the chosen drafts, declares the op."""
+    """Whether the series declares the op."""
     return any(PurePosixPath(file).name == _HEADER for patch in series.load().patches for file in patch.files)
 
 
 def ensure(*, cpu: bool) -> Build:
     """Refuses before it builds, if the series lacks the op."""
     if not has_op():
-        remedy = "Pack the bundle again with" if paths.bundle_root() else "Set"
-        raise UserError(f"the attention op is a draft, and is not in this series. {remedy} {series.DRAFTS}=attention.")
+        raise UserError("this series lacks the attention op. Put the patch attn-op back in patches/series.toml.")
     return builds.ensure(cpu=cpu, targets=["llama"])
 
 

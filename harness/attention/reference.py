@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 Array = NDArray[Any]
 
 _QUERIES_AT_ONCE = 256
+_HAND = 64
 
 
 def exact(q: Array, k: Array, v: Array, mask: Array | None = None, *, scale: float | None = None) -> Array:
@@ -92,6 +93,42 @@ def refine(
         logits = np.hstack([logits, scale * heads @ mean[stand_ins].T + math.log(block)])
         result[:, index] = _weighted_mean(logits, np.vstack([v, value_mean[stand_ins]]))
     return result
+
+
+def sketch(
+    q: Array,
+    k: Array,
+    v: Array,
+    mask: Array | None = None,
+    *,
+    n_rows: int | None = None,
+    n_channels: int | None = None,
+    block: int | None = None,
+    window: int = 64,
+    spread: float = 1.0,
+    scale: float | None = None,
+) -> Array:
+    n, d = k.shape
+    n_rows, scale = n_rows or n // math.gcd(n, 8), scale or 1 / math.sqrt(d)
+    block = block or math.gcd(n_rows, 16)
+
+    q, keys = q.astype(np.float64), k.astype(np.float32).reshape(-1, block, d)
+    mean, std = (x[:, None].astype(np.float16).astype(np.float64) for x in (keys.mean(1), keys.std(1)))
+    estimates = (mean + spread * np.where(keys < mean, -std, std)).reshape(n, d)
+    rows_of = np.arange(n).reshape(-1, block)
+
+    entries = np.zeros((q.shape[1], n)) if mask is None else mask.astype(np.float64)
+    for heads, kept in zip(q.swapaxes(0, 1), entries, strict=True):
+        candidates = np.arange(n // block) if mask is None else _candidates(kept, block, window)
+        n_hands = math.ceil(len(candidates) / _HAND)
+        hands = [rows_of[candidates[i::n_hands]].ravel() for i in range(n_hands)]
+        dealt = np.cumsum([0, *map(len, hands)])
+        shares = np.diff(min(n_rows, dealt[-1]) * dealt // max(dealt[-1], 1))
+        for rows, share in zip(hands, shares, strict=True):
+            scores = scale * _largest_channels(heads, n_channels or d) @ estimates[rows].T
+            rank = scipy.special.log_softmax(scores, axis=1).max(axis=0)
+            kept[rows[np.argsort(-rank, kind="stable")[share:]]] = -np.inf
+    return exact(q, k, v, entries, scale=scale)
 
 
 def _candidates(entries: Array, block: int, window: int) -> Array:

@@ -153,8 +153,9 @@ def top_k(strict: bool) -> Cases:
     for index, operand in enumerate(operands):
         k = edges[index][1] if index < len(edges) else int(np.exp(rng.uniform(0, np.log(operand.shape[-1] + 1))))
         yield f"k={k} {operand}", partial(_top_k, operand, k, strict)
-    for operand in (Input((1, 1, 1, 50000), "none", fill) for fill in fills):
-        yield f"k=40 {operand}", partial(_top_k, operand, 40, strict)
+    for (width, k), fill in itertools.product([(50000, 40), (150001, 1000)], fills):
+        operand = Input((1, 1, 1, width), "none", fill)
+        yield f"k={k} {operand}", partial(_top_k, operand, k, strict)
 
 
 def _top_k(operand: Input, k: int, strict: bool, graph: Graph, rng: Generator) -> float:

@@ -133,7 +133,7 @@ def load(root: Path | None = None, *, drafts: str | None = None) -> Series:
         document = _document(path, required={"upstream", "patch"})
         series = _extended(Series(root, _record(Pin, document["upstream"], "[upstream]"), {}, ()), document)
         for path in _draft_files(root, chosen_drafts() if drafts is None else drafts):
-            series = _extended(replace(series, drafts=(*series.drafts, path)), _document(path, required={"patch"}))
+            series = _extended(replace(series, drafts=(*series.drafts, path)), _document(path, required=set()))
     except ValueError as error:
         raise UserError(f"{path}: {error}. docs/adding-a-patch.md describes the format.") from None
     return series
@@ -151,7 +151,7 @@ def _draft_files(root: Path, chosen: str) -> list[Path]:
 
 def _document(path: Path, *, required: set[str]) -> dict[str, Any]:
     document = tomllib.loads(read_text(path))
-    _require_keys(document, "the file", required=required, optional={"folders"})
+    _require_keys(document, "the file", required=required, optional={"folders", "patch"})
     return document
 
 
@@ -159,7 +159,7 @@ def _extended(series: Series, document: dict[str, Any]) -> Series:
     folders = document.get("folders", {})
     if not isinstance(folders, dict) or not all(isinstance(target, str) for target in folders.values()):
         raise ValueError("[folders] must map names to paths")
-    patches = _value(tuple[Patch, ...], document["patch"], "[[patch]]")
+    patches = _value(tuple[Patch, ...], document.get("patch", []), "[[patch]]")
     series = replace(series, folders=series.folders | folders, patches=series.patches + patches)
     _validate(series)
     return series

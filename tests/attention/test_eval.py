@@ -13,7 +13,6 @@ from harness.attention.inputs import Capture
 from harness.attention.result import EXACT, Problem, Result, Row, Shape, Trial
 from harness.errors import UserError
 from harness.measure.result import Conditions
-from harness.source import series
 
 DEFAULT = Problem(Shape(4096, 256, 1024, 64), 4096, "f16", "uniform")
 
@@ -64,16 +63,14 @@ def test_what_fails_a_run(harness, tmp_path, rows, message):
     assert (message or "") in shown.stdout
 
 
-@pytest.mark.parametrize(("drafts", "chosen"), [("", "attention"), ("all", "all")])
-def test_the_script_turns_the_draft_on(tmp_path, monkeypatch, drafts, chosen):
+def test_the_script_runs_the_command(tmp_path):
     script = shutil.copy(paths.PACKAGE.parent / "scripts/eval.sh", tmp_path)
-    (tmp_path / "run.sh").write_text(f'#!/bin/sh\nprintf "%s|" "${series.DRAFTS}" "$@"\n')
+    (tmp_path / "run.sh").write_text('#!/bin/sh\nprintf "%s|" "$@"\n')
     (tmp_path / "run.sh").chmod(0o755)
-    monkeypatch.setenv(series.DRAFTS, drafts)
-    assert subprocess.check_output([script, "-o", "a b"], text=True) == f"{chosen}|eval|-o|a b|"
+    assert subprocess.check_output([script, "-o", "a b"], text=True) == "eval|-o|a b|"
 
 
-def test_the_precheck_runs_the_real_op_and_says_what_it_is(draft_build, harness, tmp_path):
+def test_the_precheck_runs_the_real_op_and_says_what_it_is(cpu_build, harness, tmp_path):
     ran = harness("eval", "--cpu", "--plots", "the plöts")
     assert ran.returncode == 0, ran.stderr
     assert "CPU precheck" in ran.stdout
@@ -92,7 +89,7 @@ def test_the_precheck_runs_the_real_op_and_says_what_it_is(draft_build, harness,
         assert rows[0].trials[0].memory == 256 * 64 * (8 + {"f16": 4, "f32": 8}[problem.type])
 
 
-def test_refine_passes_at_the_default_shape_on_uniform_inputs(draft_build, harness, tmp_path):
+def test_refine_passes_at_the_default_shape_on_uniform_inputs(cpu_build, harness, tmp_path):
     shape = ["--shape", "4096,256,1024,64", "--inputs", "uniform", "--type", "f16"]
     ran = harness("eval", "--cpu", *shape, "--trials", 1, "-o", "r.json")
     assert ran.returncode == 0, ran.stderr
@@ -100,17 +97,16 @@ def test_refine_passes_at_the_default_shape_on_uniform_inputs(draft_build, harne
     assert {each.setting for each in saved.rows if saved.passes(each)} == {EXACT, "refine"}
 
 
-def test_a_setting_that_does_not_fit_is_declined_with_the_reason(draft_build, tmp_path):
+def test_a_setting_that_does_not_fit_is_declined_with_the_reason(cpu_build, tmp_path):
     data = replace(config.evaluation(), setting=[Setting("odd", "refine", {"block": 7}), Setting("new", "nope")])
     jobs = evaluate.plan([Shape(64, 64)], ["f32"], ["normal"], 1, queries=1)
-    rows = {r.setting: r for r in evaluate.run(draft_build, jobs, data, tmp_path / "r.json", precheck=True).rows}
+    rows = {r.setting: r for r in evaluate.run(cpu_build, jobs, data, tmp_path / "r.json", precheck=True).rows}
     assert (rows["pool"].options["n_rows"], rows["refine"].options["n_rows"]) == (16, 8)
     assert "divide" in rows["odd"].declined
     assert "no version 'nope'" in rows["new"].declined
 
 
 @pytest.mark.gpu
-@pytest.mark.usefixtures("draft_build")
 def test_the_precheck_shape_on_the_gpu(harness, tmp_path):
     ran = harness("eval", "--shape", "256,64,64,16", "--trials", 2, "-o", "r.json")
     assert ran.returncode == 0, ran.stderr
@@ -120,7 +116,6 @@ def test_the_precheck_shape_on_the_gpu(harness, tmp_path):
 @pytest.mark.parametrize(
     ("args", "message"),
     [
-        ([], "Set GGML_KERNELS_DRAFTS=attention"),
         (["--shape", "4096,256,1000,64"], "n' = 1000 does not divide n = 4096"),
         (["--shape", "4096x256"], "is not a shape"),
         (["--inputs", "unifrom"], "unknown inputs 'unifrom'"),
@@ -128,8 +123,7 @@ def test_the_precheck_shape_on_the_gpu(harness, tmp_path):
         (["-o", "other.json"], "exists"),
     ],
 )
-def test_bad_input_gets_one_line(harness, tmp_path, monkeypatch, args, message):
-    monkeypatch.delenv(series.DRAFTS, raising=False)
+def test_bad_input_gets_one_line(harness, tmp_path, args, message):
     (tmp_path / "other.json").write_text(json.dumps({"format": 1}))
     refused = harness("eval", *args)
     assert (refused.returncode, refused.stdout, len(refused.stderr.splitlines())) == (2, "", 1), refused.stderr

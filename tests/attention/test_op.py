@@ -30,9 +30,9 @@ class RealOp:
 
 
 @pytest.fixture(scope="module")
-def real(draft_build):
-    command = [sys.executable, Path(__file__).with_name("op_server.py"), draft_build.bin]
-    env = os.environ | draft_build.env() | FEW_THREADS
+def real(cpu_build):
+    command = [sys.executable, Path(__file__).with_name("op_server.py"), cpu_build.bin]
+    env = os.environ | cpu_build.env() | FEW_THREADS
     with subprocess.Popen(command, env=env, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as server:
         yield RealOp(server)
 
@@ -89,7 +89,7 @@ def assert_close(actual, wanted, tolerance=2e-5):
 
 
 def test_every_version_has_a_reference(real):
-    assert {"pool", "refine"} <= set(real.versions) <= set(vars(reference))
+    assert {"pool", "refine", "sketch"} <= set(real.versions) <= set(vars(reference))
 
 
 @pytest.mark.parametrize("seed", range(40))
@@ -129,14 +129,32 @@ def test_refine(real, seed):
     assert_close(real("refine", q, k, v, mask, types=types, **options), wanted, tolerance)
 
 
+@pytest.mark.parametrize("seed", range(100))
+def test_sketch(real, seed):
+    random = np.random.default_rng(seed)
+    n, d, queries = pick(random, 105, 256, 1120, 2304), pick(random, 64, 128, 256), pick(random, 1, 3)
+    types = (pick(random, "f16", "f32"), *[pick(random, "f16", "f32", "q8_0")] * 2)
+    q, k, v = operands(random, types, n, d, queries)
+    mask = pick(random, None, random_mask(random, pick(random, 1, len(q)), queries, n))
+    options = {"n_channels": d // pick(random, 2, 4), "window": pick(random, 0, 1, 20), "spread": 0.5, "scale": 0.05}
+    options = {name: value for name, value in options.items() if random.random() < 0.5}
+    if random.random() < 0.8:
+        options["n_rows"] = divisor(random, n)
+        if random.random() < 0.5:
+            options["block"] = pick(random, *(size for size in range(1, 17) if options["n_rows"] % size == 0))
+    wanted = expected(reference.sketch, q, k, v, mask, **options)
+    assert_close(real("sketch", q, k, v, mask, types=types, **options), wanted)
+
+
+@pytest.mark.parametrize("version", ["refine", "sketch"])
 @pytest.mark.parametrize("seed", range(10))
-def test_refine_with_every_row_is_exact_and_with_fewer_is_not(real, seed):
+def test_every_row_is_exact_and_fewer_are_not(real, version, seed):
     random = np.random.default_rng(seed)
     q, k, v = operands(random, ["f32"] * 3, 256, 64, 256)
     mask = pick(random, None, np.triu(np.full((1, 1, 256, 256), -np.inf, np.float16), 1))
     wanted = expected(reference.exact, q, k, v, mask)
-    assert_close(real("refine", q, k, v, mask, n_rows=256, n_channels=divisor(random, 64)), wanted)
-    assert np.abs(real("refine", q, k, v, mask, n_rows=32) - wanted).max() > 0.05
+    assert_close(real(version, q, k, v, mask, n_rows=256, n_channels=divisor(random, 64)), wanted)
+    assert np.abs(real(version, q, k, v, mask, n_rows=32) - wanted).max() > 0.05
 
 
 def test_refine_takes_the_lower_of_equal_blocks(real):
@@ -146,11 +164,12 @@ def test_refine_takes_the_lower_of_equal_blocks(real):
     assert_close(real("refine", q, k, v, n_rows=32), expected(reference.exact, q, k[:, :, :32], v[:, :, :32]))
 
 
-def test_refine_finds_one_key_among_thousands(real):
+@pytest.mark.parametrize("version", ["refine", "sketch"])
+def test_one_key_is_found_among_thousands(real, version):
     random = np.random.default_rng(0)
     q, k, v = (stored(random, "f32", 1, 1, rows, 64) for rows in (1, 4096, 4096))
     k[0, 0, 1234] = 4 * q[0, 0, 0]
-    assert_close(real("refine", q, k, v, n_rows=64)[0, 0, 0], v[0, 0, 1234], 1e-3)
+    assert_close(real(version, q, k, v, n_rows=64)[0, 0, 0], v[0, 0, 1234], 1e-3)
 
 
 @pytest.mark.parametrize(

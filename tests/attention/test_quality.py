@@ -16,9 +16,9 @@ PROSE = (paths.PACKAGE.parent / "LICENSE").read_text() * 3
 
 
 @pytest.fixture
-def model(draft_build):
-    build.add_driver(draft_build)
-    return Model(draft_build, synth.ensure("tiny-qwen3"), threads=1)
+def model(cpu_build):
+    build.add_driver(cpu_build)
+    return Model(cpu_build, synth.ensure("tiny-qwen3"), threads=1)
 
 
 @pytest.fixture

@@ -30,3 +30,16 @@ def test_refine_keeps_the_first_block_and_the_window_on_top_of_the_budget():
     k, mask = np.array([[0, 1e-9, 0, 2e-9, 0, 0, 0, 0]]).T, np.array([[0] * 7 + [-np.inf]])
     weights = reference.refine(np.ones((1, 1, 1)), k, np.eye(8), mask, n_rows=1, window=2)
     assert_allclose(weights[0, 0], np.array([1, 0, 0, 1, 0, 1, 1, 0]) / 4)
+
+
+def test_sketch_takes_the_rows_above_the_mean_of_the_widest_block():
+    q, k = np.ones((1, 1, 1)), np.array([[1.0, 1.5, 1, 1.5, 4, -4, -4, 4]]).T
+    assert_allclose(reference.sketch(q, k, np.eye(8), n_rows=2, block=2)[0, 0], np.array([0, 0, 0, 0, 1, 0, 0, 1]) / 2)
+    assert (reference.sketch(q, k, np.eye(8), n_rows=2, block=2, spread=0)[0, 0] > 0).tolist() == [1, 1] + [0] * 6
+
+
+def test_each_hand_of_sketch_selects_its_own_share():
+    k = np.zeros((128, 1))
+    k[[0, 2, 4, 1, 3]] = np.array([[5, 4, 3, 2, 1]]).T
+    weights = reference.sketch(np.ones((1, 1, 1)), k, np.eye(128), n_rows=4, block=1)
+    assert np.flatnonzero(weights).tolist() == [0, 1, 2, 3]

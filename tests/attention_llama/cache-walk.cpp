@@ -57,26 +57,39 @@ std::vector<double> moments(const ggml_tensor * t, int64_t first, int64_t n, int
     return m;
 }
 
+bool is_fresh(const ggml_tensor * sketches, const ggml_tensor * k, int64_t block, int64_t head) {
+    const int64_t d = k->ne[0];
+    const int64_t n = k->ne[1]/sketches->ne[1];
+
+    std::vector<uint16_t> kept(3*d);
+    ggml_backend_tensor_get(sketches, kept.data(), block*sketches->nb[1] + head*sketches->nb[2], sketches->nb[1]);
+
+    std::vector<uint16_t> below(d);
+    for (int64_t r = 0; r < n; ++r) {
+        const auto row = read_row(k, block*n + r, head);
+        for (int64_t c = 0; c < d; ++c) {
+            below[c] |= (row[c] < ggml_fp16_to_fp32(kept[c])) << r;
+        }
+    }
+
+    const auto fresh = moments(k, block*n, n, head);
+
+    return std::equal(below.begin(), below.end(), kept.begin() + 2*d) && std::equal(fresh.begin(), fresh.end(), kept.begin(), [](double y, uint16_t x) {
+        return std::abs(ggml_fp16_to_fp32(x) - y) <= 1e-3*std::abs(y) + 1e-5;
+    });
+}
+
 void check_summaries(const ggml_tensor * op) {
     const ggml_tensor * summaries = op->src[GGML_ATTN_SRC_SUMMARIES];
     const ggml_tensor * lists     = op->src[GGML_ATTN_SRC_BLOCKS];
-    const int64_t       n         = op->src[GGML_ATTN_SRC_K]->ne[1]/summaries->ne[1];
 
     std::vector<int32_t> blocks(ggml_nelements(lists));
     ggml_backend_tensor_get(lists, blocks.data(), 0, ggml_nbytes(lists));
 
     for (const int32_t b : blocks) {
         for (int64_t head = 0; b >= 0 && head < summaries->ne[2]; ++head) {
-            auto       fresh  = moments(op->src[GGML_ATTN_SRC_K], b*n, n, head);
-            const auto values = moments(op->src[GGML_ATTN_SRC_V], b*n, n, head);
-            fresh.insert(fresh.end(), values.begin(), values.end());
-
-            const auto kept = read_row(summaries, b, head);
-
             found.summaries += 1;
-            found.stale     += !std::equal(kept.begin(), kept.end(), fresh.begin(), [](double x, double y) {
-                return std::abs(x - y) <= 1e-3*std::abs(y) + 1e-5;
-            });
+            found.stale     += !is_fresh(summaries, op->src[GGML_ATTN_SRC_K], b, head);
         }
     }
 }

@@ -24,12 +24,12 @@ def models(tmp_path_factory):
 
 
 @pytest.fixture
-def run(draft_build):
+def run(cpu_build):
     """Runs a program of the build, or any other, with none of the user's settings for llama.cpp."""
 
     def start(program, *args, **variables):
         env = {name: value for name, value in os.environ.items() if not name.startswith(("LLAMA_", "GGML_"))}
-        return process.run([draft_build.bin / program, *args], env=env | draft_build.env() | variables, timeout=600)
+        return process.run([cpu_build.bin / program, *args], env=env | cpu_build.env() | variables, timeout=600)
 
     return start
 

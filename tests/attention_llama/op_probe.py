@@ -37,7 +37,7 @@ def resolve(backend, requests):
     return answers
 
 
-def listed(backend, pooled):
+def listed(backend, settings):
     """The largest differences of the listed form, and of exact attention, from the form with a mask."""
     n, d, block, lengths = 512, 64, 16, (500, 333)
     rng = np.random.default_rng(1)
@@ -62,9 +62,12 @@ def listed(backend, pooled):
         lists = [leaf("i32", array) for array in (rows, blocks, np.array([4, 4]))]
 
         def params(n_rows):
-            return params_of(backend, "refine", n_rows=n_rows, block=block, pooled=pooled)
+            return params_of(backend, n_rows=n_rows, block=block, **settings)
 
-        summaries = graph.call("attn_summarize", k, v if pooled else None, block)
+        if settings["name"] == "sketch":
+            summaries = graph.call("attn_sketch", k, block)
+        else:
+            summaries = graph.call("attn_summarize", k, v if settings["pooled"] else None, block)
         outputs = [
             graph.call("attn_transform", q, k, v, leaf("f16", mask), params(4 * block)),
             graph.call("attn_transform_listed", q, k, v, summaries, *lists, params(7 * block)),

@@ -19,10 +19,10 @@ INVALIDATIONS = {
 
 
 @pytest.fixture(scope="module")
-def driver(draft_build, tmp_path_factory):
-    tree = draft_build.bin.parents[1] / "llama.cpp"
+def driver(cpu_build, tmp_path_factory):
+    tree = cpu_build.bin.parents[1] / "llama.cpp"
     includes = [f"-I{tree / folder}" for folder in ("include", "src", "ggml/include")]
-    libraries = [f"-L{draft_build.bin}", "-lllama", "-lggml", "-lggml-base"]
+    libraries = [f"-L{cpu_build.bin}", "-lllama", "-lggml", "-lggml-base"]
     product = tmp_path_factory.mktemp("cache-walk") / "cache-walk"
     source = Path(__file__).with_name("cache-walk.cpp")
     process.output([native.compiler(), "-std=c++17", "-O1", "-o", product, source, *includes, *libraries], "compile")
@@ -30,9 +30,9 @@ def driver(draft_build, tmp_path_factory):
 
 
 @pytest.fixture
-def walk(driver, models, run, draft_build):
+def walk(driver, models, run, cpu_build):
     def start(model, cache, type, budget, seed, **variables):
-        done = run(driver, draft_build.bin, models[model], cache, type, budget, seed, CHANGES, **variables)
+        done = run(driver, cpu_build.bin, models[model], cache, type, budget, seed, CHANGES, **variables)
         assert done.returncode == 0, process.describe_failure(done)
         return json.loads(done.stdout)
 

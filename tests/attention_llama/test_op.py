@@ -11,9 +11,9 @@ from harness.check import backend_ops
 
 
 @pytest.fixture
-def probe(run, draft_build):
+def probe(run, cpu_build):
     def call(job, argument):
-        done = run(sys.executable, Path(__file__).with_name("op_probe.py"), draft_build.bin, job, json.dumps(argument))
+        done = run(sys.executable, Path(__file__).with_name("op_probe.py"), cpu_build.bin, job, json.dumps(argument))
         assert done.returncode == 0, process.describe_failure(done)
         return json.loads(done.stdout)
 
@@ -55,6 +55,8 @@ def test_what_does_not_fit_is_named(probe):
         ({"name": "refine", "n_channels": 48}, "d' = 48 does not divide d = 64"),
         ({"name": "refine", "n_rows": 24, "block": 16}, "block of 16 rows does not divide n' = 24"),
         ({"name": "refine", "window": -1}, "negative"),
+        ({"name": "sketch", "n_rows": 48, "block": 24}, "blocks of up to 16 rows, not 24"),
+        ({"name": "sketch", "pooled": 1}, "sketch has no pooled rows"),
         ({"name": "refine", "version": 99}, "no version 99"),
         ({"name": "pool", "n_rows": 32}, "n/n' = 3 does not divide the 8 queries"),
         ({"name": "pool", "v": ["f16", [30, 96, 2]]}, "d/d' = 4 does not divide the head size 30"),
@@ -69,8 +71,8 @@ def test_what_does_not_fit_is_named(probe):
         assert expected in message
 
 
-@pytest.mark.parametrize("pooled", [0, 1])
-def test_lists_select_what_a_mask_does(probe, pooled):
-    from_lists, from_exact = probe("listed", pooled)
+@pytest.mark.parametrize(("name", "pooled"), [("refine", 0), ("refine", 1), ("sketch", 0)])
+def test_lists_select_what_a_mask_does(probe, name, pooled):
+    from_lists, from_exact = probe("listed", {"name": name, "pooled": pooled})
     assert from_lists < 1e-5
     assert from_exact > 1e-2

@@ -6,6 +6,7 @@ import re
 import pytest
 
 from harness import process
+from harness.build.native import DECODE_LOGITS
 from harness.measure import arms, server, suites
 from harness.measure.programs import Programs
 from harness.source import series
@@ -69,18 +70,39 @@ def test_llama_bench_counts_the_transformed_tokens(bench):
     assert rows(bench(LLAMA_ATTN_TRANSFORM="1/4", LLAMA_ATTN_TRANSFORM_MIN="0")) == [("1/4", STEPS)]
 
 
-def test_a_row_at_depth_is_transformed_in_the_patched_arm_alone(draft_build, models, monkeypatch):
+def test_a_row_at_depth_is_transformed_in_the_patched_arm_alone(cpu_build, models, monkeypatch):
     real_run, finished = process.run, []
     monkeypatch.setattr(
         process, "run", lambda *args, **options: finished.append(real_run(*args, **options)) or finished[-1]
     )
     test = suites.Test.parse(f"tg{STEPS}").within(suites.Context(DEPTH, "q8_0", "1/8"))
-    for arm in (arms.patched(draft_build), arms.legacy(draft_build, series.load())):
+    for arm in (arms.patched(cpu_build), arms.legacy(cpu_build, series.load())):
         ((first, second),) = Programs(arm, 600).time_model(models["plain"], [test])
         assert min(first, second) > 0
     lines = [json.loads(done.stdout) for done in finished]
     assert [(line["n_depth"], line["type_v"]) for line in lines] == [(DEPTH, "q8_0")] * 2
     assert [line["n_transformed"] for line in lines] == [3 * STEPS, 0]
+
+
+@pytest.mark.parametrize("model", ["plain", "hybrid"])
+def test_copies_of_a_prompt_fill_the_cache_to_the_depth(run, models, tmp_path, model):
+    def logits(depth, **variables):
+        size = ["--prompt", 64, "--depth", depth, "--cache", "q8_0", "--steps", 2]
+        done = run(DECODE_LOGITS, "--device", "CPU", "--model", models[model], *size, "--out", out, **variables)
+        assert done.returncode == 0, process.describe_failure(done)
+        return out.read_bytes()
+
+    # The switch acts from its minimum length on, so it shows how long the sequence is.
+    out = tmp_path / "logits"
+    exact = logits(512)
+    assert logits(512, LLAMA_ATTN_TRANSFORM="1/8", LLAMA_ATTN_TRANSFORM_MIN="515") == exact
+    assert logits(512, LLAMA_ATTN_TRANSFORM="1/8", LLAMA_ATTN_TRANSFORM_MIN="514") != exact
+
+
+def test_a_row_can_fill_its_cache_with_copies(cpu_build, models):
+    test = suites.Test.parse(f"tg{STEPS}").within(suites.Context(256, "q8_0", "1/8", prompt=64))
+    (steps,) = Programs(arms.patched(cpu_build), 600).time_model(models["plain"], [test])
+    assert len(steps) == STEPS
 
 
 def test_the_minimum_length_is_that_of_the_sequence(bench):
@@ -98,13 +120,13 @@ def test_the_first_block_and_the_window_are_on_top_of_the_budget(complete, budge
 
 
 @pytest.mark.parametrize("cache", ["--kv-unified", "--no-kv-unified"])
-def test_the_server_transforms_what_it_generates_in_long_slots(draft_build, models, cache):
+def test_the_server_transforms_what_it_generates_in_long_slots(cpu_build, models, cache):
     prompts = [[1 + (7 * i + length) % 100 for i in range(length)] for length in (DEPTH, 100)]
     request = {"prompt": prompts, "n_predict": 2, "temperature": 0, "ignore_eos": True, "n_probs": 1}
 
     def log_probabilities(budget):
-        command = [draft_build.bin / server.PROGRAM, "-m", models["plain"], "-t", "1", "-np", "2", "-c", "2048", cache]
-        with server.running([*command, "--attn-transform", budget, *ON[2:]], 2, draft_build.env(), 600) as running:
+        command = [cpu_build.bin / server.PROGRAM, "-m", models["plain"], "-t", "1", "-np", "2", "-c", "2048", cache]
+        with server.running([*command, "--attn-transform", budget, *ON[2:]], 2, cpu_build.env(), 600) as running:
             answers = running.complete(request)
         return [token["logprob"] for answer in answers for token in answer["completion_probabilities"]]
 

@@ -22,6 +22,27 @@
 #define __shared__ thread_local // one block runs at a time
 #define WARP_SIZE 32
 
+// With 32 lanes this is a GPU that has tensor cores, and with 64 one that has none.
+#if EMULATED_WARP_SIZE == WARP_SIZE
+#define AMPERE_MMA_AVAILABLE
+#endif
+inline bool ampere_mma_available(int) { return EMULATED_WARP_SIZE == WARP_SIZE; }
+
+#define GGML_UNUSED_VARS(...)
+#define NO_DEVICE_CODE GGML_ABORT("no device code")
+#define CUDA_CHECK(call) call
+
+enum cudaFuncAttribute { cudaFuncAttributeMaxDynamicSharedMemorySize, cudaFuncAttributePreferredSharedMemoryCarveout };
+enum { cudaSharedmemCarveoutMaxShared };
+
+inline int    ggml_cuda_get_device() { return 0; }
+inline size_t emulated_shared_limit = 46*1024;
+
+template <typename Kernel>
+void cudaFuncSetAttribute(Kernel, cudaFuncAttribute attribute, size_t value) {
+    emulated_shared_limit = std::max(emulated_shared_limit, attribute == cudaFuncAttributeMaxDynamicSharedMemorySize ? value : 0);
+}
+
 struct dim3 {
     unsigned x, y, z;
     dim3(unsigned x = 1, unsigned y = 1, unsigned z = 1) : x(x), y(y), z(z) {}
@@ -48,6 +69,24 @@ inline half  __ushort_as_half(uint16_t bits) { return {bits}; }
 inline half  __float2half(float x)           { return {GGML_FP32_TO_FP16(x)}; }
 inline float __half2float(half x)            { return GGML_FP16_TO_FP32(x.bits); }
 
+struct alignas(4) half2 { half x, y; };
+
+inline half2 __floats2half2_rn(float x, float y) { return {__float2half(x), __float2half(y)}; }
+inline float __low2float(half2 a)                { return __half2float(a.x); }
+inline float __high2float(half2 a)               { return __half2float(a.y); }
+inline half2 __lows2half2(half2 a, half2 b)      { return {a.x, b.x}; }
+inline half2 __highs2half2(half2 a, half2 b)     { return {a.y, b.y}; }
+inline half2 __hsub2(half2 a, half2 b)           { return __floats2half2_rn(__low2float(a) - __low2float(b), __high2float(a) - __high2float(b)); }
+inline half2 __hmul2(half2 a, half2 b)           { return __floats2half2_rn(__low2float(a)*__low2float(b), __high2float(a)*__high2float(b)); }
+
+inline uint32_t __byte_perm(uint32_t x, uint32_t y, uint32_t selectors) {
+    uint32_t result = 0;
+    for (int i = 0; i < 4; ++i) {
+        result |= (((uint64_t) y << 32 | x) >> 8*(selectors >> 4*i & 7) & 0xff) << 8*i;
+    }
+    return result;
+}
+
 inline int __popc(uint32_t x) { return __builtin_popcount(x); }
 inline int __ffs(uint32_t x)  { return __builtin_ffs(x); }
 
@@ -65,7 +104,9 @@ inline uint32_t fastmodulo(uint32_t n, uint3 d) { return fast_div_modulo(n, d).y
 extern dim3 threadIdx, blockIdx, blockDim;
 
 void __syncthreads();
-int  __syncthreads_or(int predicate);
+int  __syncthreads_count(int predicate);
+inline int  __syncthreads_or(int predicate) { return __syncthreads_count(predicate) != 0; }
+inline void ggml_cuda_prefetch_l2(const void *) {}
 inline void ggml_cuda_pdl_sync() {}
 inline void ggml_cuda_pdl_lc() {}
 
@@ -73,6 +114,8 @@ constexpr int ggml_cuda_get_physical_warp_size() { return EMULATED_WARP_SIZE; }
 
 // Waits for the whole warp, and returns what each lane gave.
 const uint64_t * emulated_exchange(uint64_t value);
+
+inline void ggml_cuda_syncwarp() { emulated_exchange(0); }
 
 inline int emulated_lane() { return (threadIdx.y*blockDim.x + threadIdx.x) % EMULATED_WARP_SIZE; }
 

@@ -9,13 +9,15 @@
 #include <ucontext.h>
 
 static constexpr int    MAX_THREADS = 1024;
-static constexpr size_t MAX_SHARED  = 46*1024;
+static constexpr size_t MAX_SHARED  = 72*1024;
 static constexpr size_t STACK_BYTES = 32*1024;
 
 dim3 threadIdx, blockIdx, blockDim;
 int  emulated_launches;
 
-thread_local unsigned long long top_k_entries[(MAX_SHARED + emulated_memory::guard)/8];
+// Dynamic shared memory, under each name that a kernel gives it.
+alignas(16) thread_local unsigned long long top_k_entries[(MAX_SHARED + emulated_memory::guard)/8];
+extern thread_local uint4 attn_rings[(MAX_SHARED + emulated_memory::guard)/16] __attribute__((alias("top_k_entries")));
 
 enum class waits { for_warp, for_block, at_end };
 
@@ -69,13 +71,13 @@ void __syncthreads() {
     yield(waits::for_block);
 }
 
-int __syncthreads_or(const int predicate) {
-    static bool any;
-    any |= predicate != 0;
+int __syncthreads_count(const int predicate) {
+    static int count;
+    count += predicate != 0;
     __syncthreads();
-    const bool result = any;
+    const int result = count;
     __syncthreads();
-    any = false;
+    count = 0;
     __syncthreads();
     return result;
 }
@@ -103,7 +105,8 @@ void emulated_launch(const ggml_cuda_kernel_launch_params & params, const std::f
 
     const int n_threads = params.block.x*params.block.y;
     GGML_ASSERT(n_threads > 0 && n_threads <= MAX_THREADS && n_threads % EMULATED_WARP_SIZE == 0 && params.block.z == 1);
-    GGML_ASSERT(params.grid.x > 0 && params.grid.x <= INT_MAX && params.grid.y*params.grid.z == 1 && params.nbytes_shared <= MAX_SHARED);
+    GGML_ASSERT(params.grid.x > 0 && params.grid.x <= INT_MAX && params.grid.y*params.grid.z == 1);
+    GGML_ASSERT(params.nbytes_shared <= std::min(MAX_SHARED, emulated_shared_limit));
 
     ++emulated_launches;
 
@@ -111,6 +114,7 @@ void emulated_launch(const ggml_cuda_kernel_launch_params & params, const std::f
     blockDim = params.block;
     for (blockIdx = dim3(params.grid.x, 0, 0); blockIdx.x-- > 0;) {
         emulated_memory::fill((char *) top_k_entries, params.nbytes_shared);
+        memset(top_k_entries, 0xff, params.nbytes_shared); // NaN, which a weight of zero does not hide
         std::for_each_n(threads, n_threads, [](coroutine & t) { t.exchanges = 0; });
 
         std::vector<int> warps(n_threads/EMULATED_WARP_SIZE);

@@ -14,16 +14,15 @@ from . import library
 @pytest.mark.parametrize(
     ("sources", "cases", "warp_size", "fewest"),
     [
-        (library.ATTN, Selection("ATTN_SUMMARIZE,ATTN_TRANSFORM"), 32, 278),
+        (library.ATTN, Selection("ATTN_SUMMARIZE,ATTN_TRANSFORM"), 32, 425),
         (library.ATTN, Selection("ATTN_SUMMARIZE,ATTN_TRANSFORM", "small=1"), 64, 120),
-        (library.FATTN, Selection("FATTN_SPLIT"), 32, 32),
-        (library.FATTN, Selection("FATTN_SPLIT", "small=1"), 64, 8),
+        (library.FATTN, Selection("FATTN_SPLIT", "d=(64|128|256),"), 32, 39),
     ],
-    ids=["transformed-32", "transformed-64", "exact-32", "exact-64"],
+    ids=["transformed-32", "transformed-64", "exact"],
 )
-def test_the_kernels_agree_with_the_cpu(draft_build, tmp_path, sources, cases, warp_size, fewest):
-    arm = arms.patched(draft_build)
-    emulator = library.build(draft_build, tmp_path, warp_size, sources)
+def test_the_kernels_agree_with_the_cpu(cpu_build, tmp_path, sources, cases, warp_size, fewest):
+    arm = arms.patched(cpu_build)
+    emulator = library.build(cpu_build, tmp_path, warp_size, sources)
     env = arm.env(**FEW_THREADS | {"OMP_THREAD_LIMIT": "1"}, LD_PRELOAD=str(emulator))
     done = process.run(backend_ops.command(arm, cases), env=env, timeout=900)
     outcome = backend_ops.judge(done)

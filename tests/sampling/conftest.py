@@ -1,4 +1,4 @@
-"""The draft build on the CPU, in the emulator and on a GPU, and a llama.cpp context in it."""
+"""The patched build on the CPU, in the emulator and on a GPU, and a llama.cpp context in it."""
 
 import json
 import subprocess
@@ -20,7 +20,7 @@ from ..emulated import library
 
 MODEL = "tiny-tied"
 TAIL = [*library.PLAN, library.CUDA / "sample-tail.cu"]
-# With 32 lanes TOP_K is the draft's kernel, which gives the best first. With 64 it is the CPU's, which does not.
+# With 32 lanes TOP_K is the patch's kernel, which gives the best first. With 64 it is the CPU's, which does not.
 EMULATORS = {"emulated-32": (32, TAIL + library.ROWS), "emulated-64": (64, TAIL)}
 
 
@@ -46,13 +46,13 @@ class Target:
 
 
 @pytest.fixture(scope="session")
-def emulators(draft_build, tmp_path_factory):
-    return cache(lambda name: library.build(draft_build, tmp_path_factory.mktemp(name), *EMULATORS[name]))
+def emulators(cpu_build, tmp_path_factory):
+    return cache(lambda name: library.build(cpu_build, tmp_path_factory.mktemp(name), *EMULATORS[name]))
 
 
 @pytest.fixture(params=["cpu", *EMULATORS, pytest.param("gpu", marks=pytest.mark.gpu)])
-def target(request, draft_build, emulators, tmp_path):
-    build = _gpu_build() if request.param == "gpu" else draft_build
+def target(request, cpu_build, emulators, tmp_path):
+    build = _gpu_build() if request.param == "gpu" else cpu_build
     return Target(build, emulators(request.param) if request.param in EMULATORS else None, tmp_path / "launches")
 
 
@@ -62,11 +62,11 @@ def _gpu_build():
 
 
 @pytest.fixture(scope="session")
-def driver(draft_build, tmp_path_factory):
+def driver(cpu_build, tmp_path_factory):
     """Needs only llama.h, so it runs against the libraries of either build."""
-    tree, program = draft_build.bin.parents[1] / "llama.cpp", tmp_path_factory.mktemp("sampling") / "driver"
+    tree, program = cpu_build.bin.parents[1] / "llama.cpp", tmp_path_factory.mktemp("sampling") / "driver"
     includes = [f"-I{tree / 'include'}", f"-I{tree / 'ggml' / 'include'}"]
-    libraries = [f"-L{draft_build.bin}", "-lllama", "-lggml", "-lggml-base"]
+    libraries = [f"-L{cpu_build.bin}", "-lllama", "-lggml", "-lggml-base"]
     source = Path(__file__).with_name("driver.cpp")
     command = [native.compiler(), "-std=c++17", "-w", "-o", program, source, *includes, *libraries]
     process.output(command, "compile the driver")

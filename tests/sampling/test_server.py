@@ -43,7 +43,7 @@ def test_the_server_gives_the_hosts_tokens_and_probabilities(target):
         assert best(ours) == [pytest.approx(step, rel=1e-4) for step in best(theirs)]
 
 
-@pytest.mark.usefixtures("draft_build")
+@pytest.mark.usefixtures("cpu_build")
 def test_the_serve_suite_times_the_server_in_both_arms(tmp_path, monkeypatch, capsys):
     small, data = (paths.data("bench") / "serve.toml").read_text(), paths.data
     for old, new in {"2b-folded": "tiny-tied", "[1, 8, 32]": "[3]", "256": "4", "samples = 4": "samples = 2"}.items():
@@ -62,8 +62,8 @@ def test_the_serve_suite_times_the_server_in_both_arms(tmp_path, monkeypatch, ca
     assert all(found.is_complete() and found.speedup() for found in rows)
 
 
-def test_the_sample_suite_fits_all_its_copies_in_one_graph(draft_build):
+def test_the_sample_suite_fits_all_its_copies_in_one_graph(cpu_build):
     graph = suites.load_graph("sample").bind({"rows": 2, "n": 64, "k": 40, "top_p": 0.95})
     case = replace(suites.load("sample").rows[0].case, graph=graph)
-    (timing,) = Programs(arms.patched(draft_build), 120).time_ops([case])
+    (timing,) = Programs(arms.patched(cpu_build), 120).time_ops([case])
     assert timing.bytes == 2 * (64 + 5 + 81) * 4

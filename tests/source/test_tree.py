@@ -150,16 +150,13 @@ def test_a_download_with_the_wrong_hash_is_not_kept(miniature, package, tmp_path
     assert list(package.parent.iterdir()) == []
 
 
-@pytest.mark.parametrize("drafts", ["", "all"])
-def test_the_real_series_applies_to_the_real_pin_whole_and_patch_by_patch(monkeypatch, drafts):
-    monkeypatch.setenv(series.DRAFTS, drafts)
+def test_the_real_series_applies_to_the_real_pin_whole_and_patch_by_patch():
     real = series.load()
     with paths.cache_lock():
         checkout = tree.apply(real)
         assert checkout.pin == real.pin.commit
         assert commits.join(checkout, real, real.patches)[-1] == checkout.head
-        plain = series.load(drafts="").patches
-        for patch in real.patches[len(plain) if drafts else 0 :]:
+        for patch in real.patches:
             alone = commits.join(checkout, real, real.with_dependencies(patch.name))[-1]
             assert set(map(real.tree_path, patch.files)) <= commits.changed_files(checkout, f"{alone}^", alone)
 

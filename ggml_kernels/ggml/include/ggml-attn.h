@@ -4,6 +4,9 @@
 
 #include "ggml.h"
 
+#define GGML_ATTN_SKETCH_BLOCK 16 // the most rows that share a sketch
+#define GGML_ATTN_SKETCH_HAND  64 // the most blocks among whose rows one selection is made
+
 #ifdef  __cplusplus
 extern "C" {
 #endif
@@ -26,7 +29,7 @@ extern "C" {
         GGML_ATTN_SRC_K,
         GGML_ATTN_SRC_V,
         GGML_ATTN_SRC_MASK,
-        GGML_ATTN_SRC_SUMMARIES, // NULL for blocks of one row
+        GGML_ATTN_SRC_SUMMARIES, // or sketches; NULL for summaries of one row
         GGML_ATTN_SRC_ROWS,      // this and the following: ggml_attn_transform_listed only
         GGML_ATTN_SRC_BLOCKS,
         GGML_ATTN_SRC_BUDGETS,
@@ -71,7 +74,15 @@ extern "C" {
             struct ggml_tensor  * v,
             int                   block);
 
-    // recomputes the summaries of the listed blocks in place, and returns a view of all of them
+    // for each block of rows: the mean and the standard deviation of k as the bits of F16,
+    // then for each channel a mask of the rows that lie below that mean, with the first row in the lowest bit
+    // res: [3*d, n/block, n_head_kv, ne3] I16
+    GGML_API struct ggml_tensor * ggml_attn_sketch(
+            struct ggml_context * ctx,
+            struct ggml_tensor  * k,
+            int                   block);
+
+    // recomputes the summaries or sketches of the listed blocks in place, and returns a view of all of them
     // blocks: [any] I32; a list holds distinct indices, then negative padding
     GGML_API struct ggml_tensor * ggml_attn_summarize_listed(
             struct ggml_context * ctx,

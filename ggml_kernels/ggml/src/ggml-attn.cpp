@@ -144,11 +144,19 @@ static const char * resolve(
     }
 
     if (version.traits & GGML_ATTN_BLOCKS) {
-        // the ranking reads either fewer channels or fewer rows
-        p.block = p.block ? p.block : p.n_channels < d ? 1 : std::gcd(p.n_rows, 16);
+        const bool sketches = version.traits & GGML_ATTN_SKETCHES;
+
+        // without sketches, the ranking reads either fewer channels or fewer rows
+        p.block = p.block ? p.block : p.n_channels < d && !sketches ? 1 : std::gcd(p.n_rows, 16);
 
         if (!divides(p.block, p.n_rows)) {
             return message("the block of %d rows does not divide n' = %d; pass a divisor, or 0 for the default", p.block, p.n_rows);
+        }
+        if (sketches && p.block > GGML_ATTN_SKETCH_BLOCK) {
+            return message("%s takes blocks of up to %d rows, not %d", version.name, GGML_ATTN_SKETCH_BLOCK, p.block);
+        }
+        if (sketches && p.pooled) {
+            return message("%s has no pooled rows; set pooled to 0", version.name);
         }
         if (p.window < 0) {
             return message("the window of %d rows is negative; pass 0 for none", p.window);
@@ -193,23 +201,26 @@ ggml_tensor * ggml_attn_transform(
 
     ggml_tensor * result = new_transform(ctx, p, k->ne[1], q, k, v, mask);
 
-    if ((ladder[p.version].traits & GGML_ATTN_BLOCKS) && p.block > 1) {
+    if (ladder[p.version].traits & GGML_ATTN_SKETCHES) {
+        result->src[GGML_ATTN_SRC_SUMMARIES] = ggml_attn_sketch(ctx, k, p.block);
+    } else if ((ladder[p.version].traits & GGML_ATTN_BLOCKS) && p.block > 1) {
         result->src[GGML_ATTN_SRC_SUMMARIES] = ggml_attn_summarize(ctx, k, p.pooled ? v : nullptr, p.block);
     }
 
     return result;
 }
 
-static int64_t summary_size(const ggml_tensor * k, const ggml_tensor * v) {
-    return 2*k->ne[0] + (v ? v->ne[0] : 0);
+static int64_t summary_size(ggml_type type, const ggml_tensor * k, const ggml_tensor * v) {
+    return 2*k->ne[0] + (type == GGML_TYPE_I16 ? k->ne[0] : v ? v->ne[0] : 0);
 }
 
 static void check_summaries(const ggml_tensor * summaries, const ggml_tensor * k, const ggml_tensor * v) {
     GGML_ASSERT(converts_to_float(k) && k->nb[0] == ggml_type_size(k->type));
     GGML_ASSERT(!v || (converts_to_float(v) && v->nb[0] == ggml_type_size(v->type) && same_rows(k, v)));
 
-    GGML_ASSERT(is_float(summaries) && ggml_is_contiguous(summaries));
-    GGML_ASSERT(summaries->ne[0] == summary_size(k, v) && divides(summaries->ne[1], k->ne[1]));
+    GGML_ASSERT(ggml_is_contiguous(summaries));
+    GGML_ASSERT(summaries->ne[0] == summary_size(summaries->type, k, v) && divides(summaries->ne[1], k->ne[1]));
+    GGML_ASSERT(is_float(summaries) || (summaries->type == GGML_TYPE_I16 && !v && k->ne[1]/summaries->ne[1] <= GGML_ATTN_SKETCH_BLOCK));
     GGML_ASSERT(summaries->ne[2] == k->ne[2] && summaries->ne[3] == k->ne[3]);
 }
 
@@ -232,6 +243,7 @@ ggml_tensor * ggml_attn_transform_listed(
     ggml_tensor * result = new_transform(ctx, p, p.n_rows, q, k, v, nullptr);
 
     GGML_ASSERT(ladder[p.version].traits & GGML_ATTN_BLOCKS);
+    GGML_ASSERT(is_float(summaries) == !(ladder[p.version].traits & GGML_ATTN_SKETCHES));
 
     result->src[GGML_ATTN_SRC_SUMMARIES] = summaries;
     result->src[GGML_ATTN_SRC_ROWS]      = rows;
@@ -241,12 +253,10 @@ ggml_tensor * ggml_attn_transform_listed(
     return result;
 }
 
-ggml_tensor * ggml_attn_summarize(ggml_context * ctx, ggml_tensor * k, ggml_tensor * v, int block) {
+static ggml_tensor * new_summaries(ggml_context * ctx, ggml_type type, ggml_tensor * k, ggml_tensor * v, int block) {
     GGML_ASSERT(divides(block, k->ne[1]));
 
-    const ggml_type type = k->type == GGML_TYPE_F32 ? GGML_TYPE_F32 : GGML_TYPE_F16;
-
-    ggml_tensor * result = ggml_new_tensor_4d(ctx, type, summary_size(k, v), k->ne[1]/block, k->ne[2], k->ne[3]);
+    ggml_tensor * result = ggml_new_tensor_4d(ctx, type, summary_size(type, k, v), k->ne[1]/block, k->ne[2], k->ne[3]);
 
     check_summaries(result, k, v);
 
@@ -255,6 +265,14 @@ ggml_tensor * ggml_attn_summarize(ggml_context * ctx, ggml_tensor * k, ggml_tens
     result->src[1] = v;
 
     return result;
+}
+
+ggml_tensor * ggml_attn_summarize(ggml_context * ctx, ggml_tensor * k, ggml_tensor * v, int block) {
+    return new_summaries(ctx, k->type == GGML_TYPE_F32 ? GGML_TYPE_F32 : GGML_TYPE_F16, k, v, block);
+}
+
+ggml_tensor * ggml_attn_sketch(ggml_context * ctx, ggml_tensor * k, int block) {
+    return new_summaries(ctx, GGML_TYPE_I16, k, nullptr, block);
 }
 
 ggml_tensor * ggml_attn_summarize_listed(ggml_context * ctx, ggml_tensor * k, ggml_tensor * v, ggml_tensor * blocks, ggml_tensor * summaries) {

@@ -66,11 +66,15 @@ struct attn_rows {
     attn_rows(const ggml_tensor * t, int64_t i2, int64_t i3) : attn_rows(t, i2, i3, 0, t->ne[0]) {}
 
     attn_rows(const ggml_tensor * t, int64_t i2, int64_t i3, int64_t first, int64_t n) :
-        data((const char *) t->data + ggml_row_size(t->type, first) + i2*t->nb[2] + i3 % t->ne[3]*t->nb[3]),
+        data(start(t, i2, i3) + ggml_row_size(t->type, first)),
         stride(t->nb[1]),
         n(n),
         to_float(t->type == GGML_TYPE_F32 ? nullptr :
                  t->type == GGML_TYPE_F16 ? (ggml_to_float_t) ggml_cpu_fp16_to_fp32 : ggml_get_type_traits(t->type)->to_float) {}
+
+    static const char * start(const ggml_tensor * t, int64_t i2, int64_t i3) {
+        return (const char *) t->data + i2*t->nb[2] + i3 % t->ne[3]*t->nb[3];
+    }
 
     // buf has room for n values; the result may lie there
     const float * get(int64_t i, float * buf) const {

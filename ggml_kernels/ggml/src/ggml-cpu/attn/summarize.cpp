@@ -32,6 +32,16 @@ struct summarize_work {
             y[c] = sqrtf(y[c]/block);
         }
     }
+
+    void below(uint16_t * y, const float * mean, const attn_rows & x, int64_t first, int64_t block) const {
+        std::fill_n(y, x.n, 0);
+        for (int64_t r = 0; r < block; ++r) {
+            const float * xi = x.get(first + r, row);
+            for (int64_t c = 0; c < x.n; ++c) {
+                y[c] |= (xi[c] < mean[c]) << r;
+            }
+        }
+    }
 };
 
 void summarize(const ggml_compute_params * params, ggml_tensor * dst) {
@@ -63,7 +73,13 @@ void summarize(const ggml_compute_params * params, ggml_tensor * dst) {
         }
 
         char * out = (char *) dst->data + b*dst->nb[1] + i2*dst->nb[2] + i3*dst->nb[3];
-        ggml_get_type_traits_cpu(dst->type)->from_float(work.summary, out, dst->ne[0]);
+        if (dst->type == GGML_TYPE_I16) {
+            ggml_cpu_fp32_to_fp16(work.summary, (ggml_fp16_t *) out, 2*d);
+            ggml_cpu_fp16_to_fp32((const ggml_fp16_t *) out, work.summary, d);
+            work.below((uint16_t *) out + 2*d, work.summary, keys, b*block, block);
+        } else {
+            ggml_get_type_traits_cpu(dst->type)->from_float(work.summary, out, dst->ne[0]);
+        }
     }
 }
 

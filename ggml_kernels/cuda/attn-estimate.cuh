@@ -1,0 +1,114 @@
+#pragma once
+
+// The logits that sketches give. A thread gets those of one query head, its place in its quad, for all the rows of two blocks.
+
+#include "attn-attend.cuh"
+#include "ggml-attn.h"
+
+using attn_estimates = float[2][GGML_ATTN_SKETCH_BLOCK];
+
+// One piece of each of the three parts of a sketch.
+struct attn_sketch_piece {
+    attn_piece<GGML_TYPE_F16> mean, deviation, below;
+
+    __device__ __forceinline__ void load(const char * sketch, const int d, const int i) {
+        mean.load(sketch, i);
+        deviation.load(sketch, d/ATTN_PIECE + i);
+        below.load(sketch, 2*d/ATTN_PIECE + i);
+    }
+};
+
+static __device__ __forceinline__ uint32_t attn_word(const attn_piece<GGML_TYPE_F16> & piece, const int j) {
+    return j == 0 ? piece.bits.x : j == 1 ? piece.bits.y : j == 2 ? piece.bits.z : piece.bits.w;
+}
+
+static __device__ __forceinline__ void attn_estimate(
+        attn_estimates & logits, const attn_staged_query * queries, const char * const (&sketches)[2], const int d, const float scale, const float spread) {
+    const float * query = queries[threadIdx.x % 4];
+
+#pragma unroll
+    for (int b = 0; b < 2; ++b) {
+        float of_mean                       = 0.0f;
+        float terms[GGML_ATTN_SKETCH_BLOCK] = {};
+
+        for (int i = 0; i < d/ATTN_PIECE; ++i) {
+            attn_sketch_piece piece;
+            piece.load(sketches[b], d, i);
+
+            float mean[ATTN_PIECE];
+            float deviation[ATTN_PIECE];
+            piece.mean.unpack(mean);
+            piece.deviation.unpack(deviation);
+#pragma unroll
+            for (int c = 0; c < ATTN_PIECE; ++c) {
+                const float term = query[i*ATTN_PIECE + c]*deviation[c];
+
+                of_mean += query[i*ATTN_PIECE + c]*mean[c];
+#pragma unroll
+                for (int r = 0; r < GGML_ATTN_SKETCH_BLOCK; ++r) {
+                    terms[r] += attn_word(piece.below, c/2) >> (16*(c % 2) + r) & 1 ? -term : term;
+                }
+            }
+        }
+#pragma unroll
+        for (int r = 0; r < GGML_ATTN_SKETCH_BLOCK; ++r) {
+            logits[b][r] = scale*(of_mean + spread*terms[r]);
+        }
+    }
+}
+
+// The same on tensor cores. The rows of a product are the warp's 16 blocks, so no two lanes load the same bytes,
+// and a pair of keys costs two instructions: a shift that puts their bits on the signs of the deviations, and the exclusive or.
+template <int d>
+static __device__ __forceinline__ void attn_estimate_mma(
+        attn_estimates & logits, const attn_staged_query * queries, const char * const (&sketches)[2], const float scale, const float spread) {
+#ifdef AMPERE_MMA_AVAILABLE
+    const int quad  = threadIdx.x % WARP_SIZE/4;
+    const int place = threadIdx.x % 4;
+
+    attn_mma_d of_mean;
+    attn_mma_d terms[GGML_ATTN_SKETCH_BLOCK];
+
+#pragma unroll 2
+    for (int first = 0; first < d/ATTN_PIECE; first += 4) {
+        attn_sketch_piece pieces[2];
+        pieces[0].load(sketches[0], d, first + place);
+        pieces[1].load(sketches[1], d, first + place);
+
+#pragma unroll
+        for (int j = 0; j < ATTN_PAIRS; j += 2) {
+            // A head has two columns, for its query in F16 and for the rest.
+            const float4     x     = ((const float4 *) queries[quad/2])[2*(first + place) + j/2];
+            const attn_mma_b query = {{attn_split_pair(scale*x.x, scale*x.y, quad % 2), attn_split_pair(scale*x.z, scale*x.w, quad % 2)}};
+
+            const auto multiply = [&](attn_mma_d & sums, const auto & word_of) {
+                attn_mma_a keys;
+#pragma unroll
+                for (int i = 0; i < 4; ++i) {
+                    keys.x[i] = attn_pair_of(word_of(pieces[i % 2], j + i/2));
+                }
+                ggml_cuda_mma::mma(sums, keys, query);
+            };
+
+            multiply(of_mean, [](const attn_sketch_piece & piece, const int w) { return attn_word(piece.mean, w); });
+#pragma unroll
+            for (int r = 0; r < GGML_ATTN_SKETCH_BLOCK; ++r) {
+                multiply(terms[r], [&](const attn_sketch_piece & piece, const int w) {
+                    return attn_word(piece.deviation, w) ^ (attn_word(piece.below, w) << (15 - r) & 0x80008000);
+                });
+            }
+        }
+    }
+
+#pragma unroll
+    for (int i = 0; i < 2*GGML_ATTN_SKETCH_BLOCK; ++i) {
+        const int b = i % 2;
+        const int r = i/2;
+
+        logits[b][r] = of_mean.x[2*b] + of_mean.x[2*b + 1] + spread*(terms[r].x[2*b] + terms[r].x[2*b + 1]);
+    }
+#else
+    GGML_UNUSED_VARS(logits, queries, sketches, scale, spread);
+    NO_DEVICE_CODE;
+#endif // AMPERE_MMA_AVAILABLE
+}

@@ -1,0 +1,152 @@
+#pragma once
+
+// Each split of a softmax leaves a partial result, and attn_merge joins them.
+
+#include "attn-grid.cuh"
+
+#include <cfloat>
+
+// The maximum of no logits. It is finite, so that the difference of two is never NaN.
+static constexpr float ATTN_NO_LOGIT = -FLT_MAX/2;
+
+// A partial result is the weighted sum of the values, then these.
+enum { ATTN_PARTIAL_MAX, ATTN_PARTIAL_SUM, ATTN_PARTIAL_EXTRA };
+
+// A row of K and V in a softmax, and what is added to its logit. The default leaves it out unread.
+struct attn_term {
+    int   row  = -1;
+    float bias = -INFINITY;
+};
+
+struct attn_attend_args {
+    attn_grid grid;
+    attn_rows q, k, v, mask;
+    float     scale;
+    float     bias;     // of every logit, if there is no mask
+    float *   partials; // [unit][head][n_partials][v.n + ATTN_PARTIAL_EXTRA]
+    int       n_partials;
+
+    __device__ __forceinline__ const char * query(const attn_share & share, const int h) const {
+        return q.row(share.unit.i1, share.unit.i2*grid.units.n_group + share.first_head + h, share.unit.i3);
+    }
+
+    __device__ __forceinline__ float bias_of(const attn_unit & unit, const int column) const {
+        return mask.data ? __half2float(((const half *) mask.row(unit.i1, 0, unit.i3))[column]) : bias;
+    }
+
+    // For a mask that has a column for each row.
+    __device__ __forceinline__ attn_term term(const attn_unit & unit, const int row) const {
+        return row < 0 ? attn_term{} : attn_term{row, bias_of(unit, row)};
+    }
+
+    // The floats of partial results that one unit takes.
+    size_t partials_size() const {
+        return (size_t) grid.units.n_group*n_partials*(v.n + ATTN_PARTIAL_EXTRA);
+    }
+};
+
+// One channel of a softmax over some of the terms.
+struct attn_softmax {
+    float maximum;
+    float sum;
+    float result;
+
+    static __device__ __forceinline__ attn_softmax empty() {
+        return {ATTN_NO_LOGIT, 0.0f, 0.0f};
+    }
+
+    __device__ __forceinline__ void join(const attn_softmax & other) {
+        const float larger = fmaxf(maximum, other.maximum);
+        const float own    = expf(maximum - larger);
+        const float theirs = expf(other.maximum - larger);
+
+        *this = {larger, own*sum + theirs*other.sum, own*result + theirs*other.result};
+    }
+};
+
+// Joins what the parts of a block left in shared memory, between two barriers. part_of(head, part, channel) reads it.
+template <typename PartOf>
+static __device__ __forceinline__ void attn_store_partial(
+        const attn_attend_args & args, const attn_share & share, const int index, const int n_parts, const PartOf & part_of) {
+    const int dv = args.v.n;
+
+    __syncthreads();
+    for (int h = 0; h < share.n_heads; ++h) {
+        const int64_t head    = (int64_t) share.unit.index*args.grid.units.n_group + share.first_head + h;
+        float *       partial = args.partials + (head*args.n_partials + index)*(dv + ATTN_PARTIAL_EXTRA);
+
+        for (int c = threadIdx.x; c < dv; c += ATTN_THREADS) {
+            attn_softmax all = part_of(h, 0, c);
+            for (int part = 1; part < n_parts; ++part) {
+                all.join(part_of(h, part, c));
+            }
+            partial[c] = all.result;
+            if (c == 0) {
+                partial[dv + ATTN_PARTIAL_MAX] = all.maximum;
+                partial[dv + ATTN_PARTIAL_SUM] = all.sum;
+            }
+        }
+    }
+    __syncthreads();
+}
+
+static constexpr int ATTN_MERGE_CHANNELS = 32;
+static constexpr int ATTN_MERGE_LOADS    = 4; // that a thread has in flight
+static constexpr int ATTN_MERGE_MAX_ROWS = 32;
+
+// A block takes some channels of one row of the result, and each row of its threads some of the partials. A query that saw nothing gets zeros.
+__launch_bounds__(ATTN_MERGE_CHANNELS*ATTN_MERGE_MAX_ROWS)
+static __global__ void attn_merge(const float * partials, float * dst, const int n_partials, const int dv, const uint3 row_blocks) {
+    __shared__ attn_softmax parts[ATTN_MERGE_MAX_ROWS][ATTN_MERGE_CHANNELS];
+
+    const uint2 block  = fast_div_modulo(blockIdx.x, row_blocks);
+    const int   c      = min((int) (block.y*ATTN_MERGE_CHANNELS + threadIdx.x), dv - 1);
+    const int   stride = dv + ATTN_PARTIAL_EXTRA;
+
+    partials += (int64_t) block.x*n_partials*stride;
+
+    ggml_cuda_pdl_sync();
+    ggml_cuda_pdl_lc();
+
+    attn_softmax all = attn_softmax::empty();
+    for (int first = threadIdx.y; first < n_partials; first += ATTN_MERGE_LOADS*blockDim.y) {
+        attn_softmax loaded[ATTN_MERGE_LOADS];
+#pragma unroll
+        for (int j = 0; j < ATTN_MERGE_LOADS; ++j) {
+            const int     i       = first + j*blockDim.y;
+            const float * partial = partials + (int64_t) i*stride;
+
+            loaded[j] = i < n_partials ? attn_softmax{partial[dv + ATTN_PARTIAL_MAX], partial[dv + ATTN_PARTIAL_SUM], partial[c]} : attn_softmax::empty();
+        }
+#pragma unroll
+        for (int j = 0; j < ATTN_MERGE_LOADS; ++j) {
+            all.join(loaded[j]);
+        }
+    }
+
+    for (int rows = blockDim.y/2; rows > 0; rows /= 2) {
+        if ((int) threadIdx.y/rows == 1) {
+            parts[threadIdx.y][threadIdx.x] = all;
+        }
+        __syncthreads();
+        if ((int) threadIdx.y < rows) {
+            all.join(parts[threadIdx.y + rows][threadIdx.x]);
+        }
+    }
+    if (threadIdx.y == 0 && c % ATTN_MERGE_CHANNELS == (int) threadIdx.x) {
+        dst[(int64_t) block.x*dv + c] = all.sum == 0.0f ? 0.0f : all.result/all.sum;
+    }
+}
+
+// dst is the result of all batches.
+static void attn_merge_cuda(const attn_attend_args & args, float * dst, cudaStream_t stream) {
+    const attn_units & units      = args.grid.units;
+    const int          row_blocks = attn_ceil_div(args.v.n, ATTN_MERGE_CHANNELS);
+
+    int rows = 2;
+    while (rows < ATTN_MERGE_MAX_ROWS && rows*ATTN_MERGE_LOADS < args.n_partials) {
+        rows *= 2;
+    }
+    ggml_cuda_kernel_launch(attn_merge, {dim3(units.count*units.n_group*row_blocks), dim3(ATTN_MERGE_CHANNELS, rows), 0, stream},
+        args.partials, dst + (int64_t) units.first*units.n_group*args.v.n, args.n_partials, args.v.n, init_fastdiv_values(row_blocks));
+}
