@@ -4,8 +4,9 @@
 #include "ggml-impl.h"
 #include "toggle.cuh"
 
-// A shorter cache leaves a block too few rows to pay for its partial result.
-static constexpr int FATTN_SPLIT_MIN_ROWS = 4096;
+// A shorter cache leaves a block too few rows to pay for its partial result. On an H100, the vector kernel is as fast on 4096 rows of F16.
+static constexpr int FATTN_SPLIT_MIN_ROWS         = 4096;
+static constexpr int FATTN_SPLIT_MIN_ROWS_F16_VEC = 8192;
 
 // With more query heads to a KV head, an F16 cache gets the MMA kernel, which reads each row once too.
 static constexpr int FATTN_SPLIT_MAX_F16_GROUP = 4;
@@ -58,7 +59,9 @@ static bool fattn_split_takes(const ggml_backend_cuda_context & ctx, const ggml_
     const bool    pays    = k->type == GGML_TYPE_Q8_0 ?
         n_reads <= FATTN_SPLIT_MAX_Q8_0_READS : n_reads == 1 && n_group > 1 && n_group <= FATTN_SPLIT_MAX_F16_GROUP;
 
-    return pays && fattn_split_columns(dst) >= FATTN_SPLIT_MIN_ROWS && fattn_split_columns(dst) <= INT_MAX/2;
+    const int min_rows = k->type == GGML_TYPE_F16 && !dst->src[5] ? FATTN_SPLIT_MIN_ROWS_F16_VEC : FATTN_SPLIT_MIN_ROWS;
+
+    return pays && fattn_split_columns(dst) >= min_rows && fattn_split_columns(dst) <= INT_MAX/2;
 }
 
 bool ggml_cuda_fattn_split(ggml_backend_cuda_context & ctx, ggml_tensor * dst) {

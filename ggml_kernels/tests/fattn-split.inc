@@ -84,12 +84,12 @@ static const bool fattn_split_cases_added = add_patch_cases([](test_case_list & 
         for (test::mask_kind mask : { test::NO_MASK, test::PADDED, test::SPARSE, test::INTERLEAVED }) {
             const int64_t n_rows = mask == test::SPARSE ? 4099 : 4096;
 
-            cases.emplace_back(new test(GGML_TYPE_F16,  d, n_rows, d == 96 ? 3 : 4, 1, mask == test::PADDED ? 2 : 1, mask));
+            cases.emplace_back(new test(GGML_TYPE_F16,  d, n_rows + 4096, d == 96 ? 3 : 4, 1, mask == test::PADDED ? 2 : 1, mask));
             cases.emplace_back(new test(GGML_TYPE_Q8_0, d, n_rows, d == 96 ? 6 : d == 256 ? 1 : 4, mask == test::NO_MASK ? 1 : d == 96 ? 2 : 3, mask == test::SPARSE ? 2 : 1, mask));
         }
 
         // groups that fill a block in part, and that take two
-        cases.emplace_back(new test(GGML_TYPE_F16,  d, 4096, 3,  1, 1, test::PADDED));
+        cases.emplace_back(new test(GGML_TYPE_F16,  d, 8192, 3,  1, 1, test::PADDED));
         cases.emplace_back(new test(GGML_TYPE_Q8_0, d, 4096, 6,  2, 1, test::INTERLEAVED));
         cases.emplace_back(new test(GGML_TYPE_Q8_0, d, 4099, 11, 1, 1, test::SPARSE));
 
