@@ -4,7 +4,7 @@ import json
 import re
 import sys
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from datetime import UTC, datetime
 from itertools import product
 from pathlib import Path
@@ -100,11 +100,18 @@ def conditions(build: Build) -> Conditions:
     return Conditions(name, driver, build.info, None, arms.inherited_variables())
 
 
-def run(build: Build, jobs: Sequence[Job], config: Evaluation, path: Path, *, precheck: bool) -> Result:
-    """Saves the result to `path` after each job."""
+def run(
+    build: Build, jobs: Sequence[Job], config: Evaluation, path: Path, *, precheck: bool, earlier: Result | None = None
+) -> Result:
+    """Saves the result to `path` after each job. It keeps the problems of an `earlier` one, and skips them."""
     captures = {job.problem.inputs: job.source for job in jobs if job.capture}
     started = datetime.now(UTC).isoformat()
     result = Result(KIND, FORMAT, started, conditions(build), precheck, config.threshold, captures)
+    if earlier:
+        if (earlier.conditions, earlier.precheck, earlier.threshold) != (result.conditions, precheck, config.threshold):
+            raise UserError(f"{path} comes from another device, build, threshold or extent. Name a new file with -o.")
+        result = replace(earlier, captures=captures | earlier.captures)
+        jobs = [job for job in jobs if all(row.problem != job.problem for row in earlier.rows)]
     result.save(path)
     for number, job in enumerate(jobs, 1):
         note(f"[{number}/{len(jobs)}] {job.problem}")

@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from harness import paths
-from harness.attention import build, config, evaluate, quality
+from harness.attention import build, config, evaluate, quality, result
 from harness.attention.model import Model, Text
 from harness.build import gpu
 from harness.cli.measure import dated
@@ -33,6 +33,7 @@ def eval_command(
     cpu: Cpu = False,
     full: Annotated[bool, typer.Option("--full", help="On the CPU, run all of it, not the precheck.")] = False,
     output: Output = None,
+    resume: Annotated[bool, typer.Option("--resume", help="Add the problems that the file of -o lacks.")] = False,
     plots: Annotated[Path | None, typer.Option(metavar="DIR", help="Draw error against latency here.")] = None,
 ) -> None:
     """Compare transformed with exact attention: error, latency, memory and score. With no GPU, a CPU precheck."""
@@ -42,9 +43,14 @@ def eval_command(
     shapes = list(map(evaluate.parse_shape, shape)) if shape else extent.shapes
     jobs = evaluate.plan(shapes, type or data.types, inputs or data.inputs, trials or extent.trials, queries)
     evaluate.validate(data.setting)
-    path = _new_file(output, "eval")
+    if resume and not output:
+        raise UserError("--resume needs the result to add to. Name it with -o.")
+    earlier = result.load(output) if resume and output else None
+    path = (
+        output if earlier and output else _new_file(output, "eval", "Pass --resume to add to it, or name another file.")
+    )
     with paths.cache_lock():
-        outcome = evaluate.run(build.ensure(cpu=cpu), jobs, data, path, precheck=precheck)
+        outcome = evaluate.run(build.ensure(cpu=cpu), jobs, data, path, precheck=precheck, earlier=earlier)
     note(f"wrote {path}")
     if plots:
         draw(outcome, plots)
@@ -105,10 +111,10 @@ def _upstream_text(name: str) -> Text:
     return Text.read(tree.stock_tree() / name, name)
 
 
-def _new_file(output: Path | None, kind: str) -> Path:
+def _new_file(output: Path | None, kind: str, remedy: str = "Name another file.") -> Path:
     path = output or dated(kind, ".json")
     if path.exists():
-        raise UserError(f"{path} exists. Name another file.")
+        raise UserError(f"{path} exists. {remedy}")
     return path
 
 

@@ -142,7 +142,7 @@ def _read_steps(line: dict[str, Any]) -> list[float]:
 
 def _variables(context: Context | None) -> dict[str, str]:
     """Every arm gets these, and one without a patch ignores that patch's. It would refuse a flag."""
-    variables = {}
+    variables: dict[str, str] = {}
     if context and context.attn_transform:
         variables |= {"LLAMA_ATTN_TRANSFORM": context.attn_transform, "LLAMA_ATTN_TRANSFORM_MIN": "1"}
     if context and context.prompt and not context.unified:

@@ -43,7 +43,7 @@ def caveats(result: Result) -> list[str]:
     if result.conditions.gpu is None:
         return [*lines, NO_GPU]
     seen = {patch for row in rows for patch in row.patches_seen()}
-    if rows and (unseen := [patch for patch in result.flipped if patch not in seen]):
+    if rows and (unseen := [patch for patch, kernels in result.flipped.items() if kernels and patch not in seen]):
         lines.append(f"No row was seen to launch a kernel of: {', '.join(unseen)}. This run says nothing about them.")
     if any(row.verdict() == "too noisy" for row in rows):
         lines.append("Some rows are too noisy. Repeat the command with --resume and a larger --samples.")

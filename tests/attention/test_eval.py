@@ -94,7 +94,21 @@ def test_refine_passes_at_the_default_shape_on_uniform_inputs(cpu_build, harness
     ran = harness("eval", "--cpu", *shape, "--trials", 1, "-o", "r.json")
     assert ran.returncode == 0, ran.stderr
     saved = result.load(tmp_path / "r.json")
-    assert {each.setting for each in saved.rows if saved.passes(each)} == {EXACT, "refine"}
+    assert {each.setting for each in saved.rows if saved.passes(each)} == {EXACT, "refine", "sketch d'=d"}
+
+
+def test_resume_adds_what_a_result_lacks_and_refuses_another_kind_of_run(cpu_build, harness, tmp_path):
+    small = ["eval", "--cpu", "--shape", "64,64", "--inputs", "normal", "--trials", 1, "-o", "r.json"]
+    assert harness(*small, "--type", "f16").returncode == 0
+    first = result.load(tmp_path / "r.json").rows
+    assert harness(*small, "--resume").returncode == 0
+    both = result.load(tmp_path / "r.json").rows
+    assert both[: len(first)] == first
+    assert [row.problem.type for row in both] == ["f16"] * len(first) + ["f32"] * len(first)
+
+    refused = harness(*small, "--resume", "--full")
+    assert (refused.returncode, "Name a new file" in refused.stderr) == (2, True)
+    assert result.load(tmp_path / "r.json").rows == both
 
 
 def test_a_setting_that_does_not_fit_is_declined_with_the_reason(cpu_build, tmp_path):
@@ -121,6 +135,8 @@ def test_the_precheck_shape_on_the_gpu(harness, tmp_path):
         (["--inputs", "unifrom"], "unknown inputs 'unifrom'"),
         (["--inputs", "other.json"], "is no capture"),
         (["-o", "other.json"], "exists"),
+        (["--resume"], "Name it with -o"),
+        (["--resume", "-o", "other.json"], "is no evaluation"),
     ],
 )
 def test_bad_input_gets_one_line(harness, tmp_path, args, message):

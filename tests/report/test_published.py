@@ -1,20 +1,51 @@
+from pathlib import Path
+
 import pytest
 
 from harness import paths
 from harness.cli.main import main
+from harness.measure import result
+from harness.report.analysis import findings
 
 RESULTS = paths.data("bench") / "results"
+EARLIER = Path(__file__).with_name("earlier")
+
+
+def report(capsys, *args):
+    with pytest.raises(SystemExit) as ending:
+        main(["report", *map(str, args), "--format", "markdown"])
+    return ending.value.code, capsys.readouterr().out
 
 
 @pytest.mark.parametrize(
-    ("name", "status", "figure"),
+    ("path", "status", "figure"),
     [
-        ("attention-eval-cpu", 0, "0.9653"),
-        ("attention-quality-135m", 1, "0.0346"),
-        ("attention-quality-360m", 1, "0.0471"),
+        (RESULTS / "h100.json", 0, "2.372x"),
+        (RESULTS / "h100-serve.json", 0, "1.535x"),
+        (RESULTS / "h100-checks.json", 0, "endurance 2b-folded"),
+        (RESULTS / "attention-eval-h100.json", 0, "0.9590"),
+        (RESULTS / "attention-eval-h100-step.json", 0, "0.8375"),
+        (RESULTS / "attention-eval-cpu.json", 0, "0.9304"),
+        (RESULTS / "attention-quality-135m.json", 0, "0.0039"),
+        (RESULTS / "attention-quality-360m.json", 0, "0.0119"),
+        (EARLIER / "eval.json", 0, "0.9653"),
+        (EARLIER / "quality.json", 1, "0.0346"),
     ],
+    ids=lambda value: value.stem if isinstance(value, Path) else "",
 )
-def test_a_published_result_opens_with_its_figure_and_its_verdict(capsys, name, status, figure):
-    with pytest.raises(SystemExit) as ending:
-        main(["report", str(RESULTS / f"{name}.json"), "--format", "markdown"])
-    assert (ending.value.code, figure in capsys.readouterr().out) == (status, True)
+def test_a_published_result_opens_with_its_figure_and_its_verdict(capsys, path, status, figure):
+    code, text = report(capsys, path)
+    assert (code, figure in text) == (status, True)
+
+
+def test_a_patch_without_kernels_is_not_called_unseen(capsys):
+    assert "a kernel of: argmax, cumsum." in report(capsys, RESULTS / "h100-serve.json")[1]
+
+
+def test_the_readme_quotes_the_result_file():
+    rows = {found.row.name: found for found in findings(result.load(RESULTS / "h100.json"))}
+    readme = (paths.PACKAGE.parent / "README.md").read_text(encoding="utf-8")
+    for size in ("2b", "4b", "9b", "27b"):
+        row = rows[f"{size}-folded tg128"]
+        cells = f"{row.rate('legacy'):,.0f} | {row.rate('patched'):,.0f} | **{row.speedup().ratio:.2f}x**"
+        assert f"| {size.upper()} Q2_0, folded | {cells} |" in readme
