@@ -57,7 +57,7 @@ def ab_command(
     earlier = result.load(path) if resume else None
     with paths.cache_lock():
         build, stock = _build(jobs, base=False), _build(jobs, base=True) if base else None
-        lineup = plan.line_up(build, stock, patches, only=only, shares=jobs if shares else [])
+        lineup = plan.line_up(build, stock, patches, only=only, shares=shares, jobs=jobs)
         outcome = ab.new_result(lineup, patches, card, only)
         if earlier:
             earlier.absorb(outcome)

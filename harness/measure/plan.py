@@ -65,13 +65,15 @@ class Lineup:
         return [arm for arm in self.all if arm not in self.steps or (isinstance(row, ModelRow) and row.shares)]
 
 
-def line_up(build: Build, stock: Build | None, series: Series, *, only: list[str], shares: Sequence[Job]) -> Lineup:
-    """The steps are those for the rows of `shares` that ask for them."""
+def line_up(
+    build: Build, stock: Build | None, series: Series, *, only: list[str], shares: bool, jobs: Sequence[Job] = ()
+) -> Lineup:
+    """With `jobs`, the steps end where their rows need no more."""
     controls = [Arm(STOCK, stock)] if stock else []
     if stock and only:
         controls.append(replace(arms.legacy(build, series), name=ALL_LEGACY))
-    sharing = {job.suite for job in shares if any(row.shares for row in job.tests)}
-    steps = arms.steps(build, series, sharing) if sharing else []
+    sharing = {job.suite for job in jobs if any(row.shares for row in job.tests)}
+    steps = arms.steps(build, series, sharing) if shares else []
     return Lineup(arms.legacy(build, series, *only), arms.patched(build), steps, controls)
 
 

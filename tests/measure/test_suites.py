@@ -88,9 +88,10 @@ def test_each_context_has_a_process_and_a_lossy_row_says_so():
 def test_shares_end_at_the_last_patch_that_names_the_suite():
     real, build = series.load(), Build(Path("bin"), True, {})
     jobs = plan.jobs(plan.Selection(["decode"]), real, gpu=True)
-    steps = plan.line_up(build, None, real, only=[], shares=jobs).steps
+    steps = plan.line_up(build, None, real, only=[], shares=True, jobs=jobs).steps
     assert [arm.name for arm in steps] == [f"up to {n}" for n in ("fwht", "matvec", "prep", "siblings", "gdn", "qkv")]
     assert {"upload", "top-k", "attn-cuda"} <= steps[-1].patches_off(real)
+    assert plan.line_up(build, None, real, only=[], shares=True).steps[-1].name == "up to fattn-split"
 
 
 def test_a_users_model_takes_the_tests_of_the_default_suites(tmp_path):
