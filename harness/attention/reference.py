@@ -84,8 +84,7 @@ def refine(
         if len(candidates) > n_rows // block:
             reduced = _largest_channels(heads, n_channels)
             scores = scale * (reduced @ mean[candidates].T + spread * np.abs(reduced) @ std[candidates].T)
-            rank = scipy.special.log_softmax(scores, axis=1).max(axis=0)
-            passed_over = candidates[np.argsort(-rank, kind="stable")[n_rows // block :]]
+            passed_over = candidates[_best_first(scores)[n_rows // block :]]
 
         logits = scale * heads @ k.T + entries
         logits.reshape(len(heads), -1, block)[:, passed_over] = -np.inf
@@ -126,9 +125,13 @@ def sketch(
         shares = np.diff(min(n_rows, dealt[-1]) * dealt // max(dealt[-1], 1))
         for rows, share in zip(hands, shares, strict=True):
             scores = scale * _largest_channels(heads, n_channels or d) @ estimates[rows].T
-            rank = scipy.special.log_softmax(scores, axis=1).max(axis=0)
-            kept[rows[np.argsort(-rank, kind="stable")[share:]]] = -np.inf
+            kept[rows[_best_first(scores)[share:]]] = -np.inf
     return exact(q, k, v, entries, scale=scale)
+
+
+def _best_first(scores: Array) -> Array:
+    """The columns, by the largest share that any head gives them."""
+    return np.argsort(-scipy.special.log_softmax(scores, axis=1).max(axis=0), kind="stable")
 
 
 def _candidates(entries: Array, block: int, window: int) -> Array:

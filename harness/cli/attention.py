@@ -43,12 +43,12 @@ def eval_command(
     shapes = list(map(evaluate.parse_shape, shape)) if shape else extent.shapes
     jobs = evaluate.plan(shapes, type or data.types, inputs or data.inputs, trials or extent.trials, queries)
     evaluate.validate(data.setting)
-    if resume and not output:
+    if not resume:
+        path, earlier = _new_file(output, "eval", "Pass --resume to add to it, or name another file."), None
+    elif output:
+        path, earlier = output, result.load(output)
+    else:
         raise UserError("--resume needs the result to add to. Name it with -o.")
-    earlier = result.load(output) if resume and output else None
-    path = (
-        output if earlier and output else _new_file(output, "eval", "Pass --resume to add to it, or name another file.")
-    )
     with paths.cache_lock():
         outcome = evaluate.run(build.ensure(cpu=cpu), jobs, data, path, precheck=precheck, earlier=earlier)
     note(f"wrote {path}")

@@ -84,6 +84,13 @@ def random_mask(random, batch, queries, n):
     return mask
 
 
+def masked_problem(random, n, d, queries):
+    types = (pick(random, "f16", "f32"), *[pick(random, "f16", "f32", "q8_0")] * 2)
+    q, k, v = operands(random, types, n, d, queries)
+    mask = pick(random, None, random_mask(random, pick(random, 1, len(q)), queries, n))
+    return types, q, k, v, mask
+
+
 def assert_close(actual, wanted, tolerance=2e-5):
     np.testing.assert_allclose(actual, wanted, rtol=0, atol=tolerance * max(1, np.abs(wanted).max()))
 
@@ -107,9 +114,7 @@ def test_pool(real, seed):
 def test_refine(real, seed):
     random = np.random.default_rng(seed)
     n, d, queries = pick(random, 105, 192, 256, 512), pick(random, 64, 128, 256), pick(random, 1, 5)
-    types = (pick(random, "f16", "f32"), *[pick(random, "f16", "f32", "q8_0")] * 2)
-    q, k, v = operands(random, types, n, d, queries)
-    mask = pick(random, None, random_mask(random, pick(random, 1, len(q)), queries, n))
+    types, q, k, v, mask = masked_problem(random, n, d, queries)
     options = {
         "n_channels": divisor(random, d),
         "window": pick(random, 0, 1, 20),
@@ -133,9 +138,7 @@ def test_refine(real, seed):
 def test_sketch(real, seed):
     random = np.random.default_rng(seed)
     n, d, queries = pick(random, 105, 256, 1120, 2304), pick(random, 64, 128, 256), pick(random, 1, 3)
-    types = (pick(random, "f16", "f32"), *[pick(random, "f16", "f32", "q8_0")] * 2)
-    q, k, v = operands(random, types, n, d, queries)
-    mask = pick(random, None, random_mask(random, pick(random, 1, len(q)), queries, n))
+    types, q, k, v, mask = masked_problem(random, n, d, queries)
     options = {"n_channels": d // pick(random, 2, 4), "window": pick(random, 0, 1, 20), "spread": 0.5, "scale": 0.05}
     options = {name: value for name, value in options.items() if random.random() < 0.5}
     if random.random() < 0.8:
