@@ -4,9 +4,9 @@ import statistics
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
-from harness.attention import result
 from harness.attention.config import Quality
 from harness.measure.result import Conditions
+from harness.measure.result_file import read, write
 
 KIND = "attention-quality"
 FORMAT = 1
@@ -88,8 +88,8 @@ class Result:
         ]
 
     def save(self, path: Path) -> None:
-        result.write(path, asdict(self))
+        write(path, asdict(self))
 
 
 def load(path: Path) -> Result:
-    return result.read(path, Result, KIND, FORMAT, "harness quality")
+    return read(path, Result, KIND, FORMAT, "harness quality")

@@ -1,19 +1,13 @@
 """The result file of `harness eval`: every trial of every setting, failures included."""
 
-import json
 import math
 import statistics
 from dataclasses import asdict, astuple, dataclass, field
 from itertools import groupby
 from pathlib import Path
-from typing import Any, TypeVar
 
-from harness import paths
-from harness.errors import UserError
-from harness.measure.records import structure
 from harness.measure.result import Conditions
-
-T = TypeVar("T")
+from harness.measure.result_file import read, write
 
 KIND = "attention-eval"
 FORMAT = 1
@@ -123,25 +117,6 @@ class Result:
 
     def save(self, path: Path) -> None:
         write(path, asdict(self))
-
-
-def write(path: Path, document: dict[str, Any]) -> None:
-    paths.write_if_changed(path, (json.dumps(document, indent=1) + "\n").encode())
-
-
-def read(path: Path, record: type[T], kind: str, format: int, command: str) -> T:
-    """The `record` in a file that `command` wrote."""
-    try:
-        document = json.loads(path.read_text(encoding="utf-8-sig"))
-        if not isinstance(document, dict) or document.get("kind") != kind:
-            raise ValueError(f"its kind is not {kind}")
-        if (version := document.get("format")) != format:
-            raise UserError(f"{path} has format {version}, and this harness reads {format}. Update ggml-kernels.")
-        return structure(record, document)
-    except OSError as error:
-        raise UserError(f"cannot read {path}: {error.strerror}. Name a file that `{command}` wrote.") from None
-    except ValueError as error:
-        raise UserError(f"{path} is damaged, or is no evaluation: {error}. Run `{command}` again.") from None
 
 
 def load(path: Path) -> Result:

@@ -1,8 +1,6 @@
 """`harness check`."""
 
-import json
 import time
-from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated
 
@@ -15,9 +13,8 @@ from harness.check import plan, runner
 from harness.errors import CheckFailed, UserError
 from harness.measure import arms
 from harness.measure.result import Conditions
+from harness.report.checks import FORMAT, KIND, CheckFile
 from harness.source import series
-
-FORMAT = 1
 
 
 def check_command(
@@ -50,16 +47,8 @@ def check_command(
 
     if output:
         name, driver = (card.name, card.driver) if card else (None, None)
-        document = {
-            "kind": "check",
-            "format": FORMAT,
-            "conditions": asdict(Conditions(name, driver, build.info, only, arms.inherited_variables())),
-            "random_weights": True,
-            "allowance": plan.load().allowance,
-            "seconds": seconds,
-            "checks": [asdict(result) for result in results],
-        }
-        paths.write_if_changed(output, f"{json.dumps(document, indent=1)}\n".encode())
+        conditions = Conditions(name, driver, build.info, only, arms.inherited_variables())
+        CheckFile(KIND, FORMAT, conditions, True, plan.load().allowance, seconds, results).save(output)
     if failed:
         raise CheckFailed(f"failed: {'; '.join(f'{result.name} ({result.arm})' for result in failed)}")
 

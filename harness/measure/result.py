@@ -1,14 +1,12 @@
 """The result file: every sample, and the conditions under which it was taken."""
 
-import json
 import math
 from dataclasses import asdict, dataclass, field, fields, replace
 from pathlib import Path
 
-from harness import paths
 from harness.errors import UserError
 from harness.measure.monitor import Snapshot
-from harness.measure.records import structure
+from harness.measure.result_file import read, write
 
 FORMAT = 1
 
@@ -117,11 +115,7 @@ class Result:
         return next((row for row in self.rows if row.name == name), None)
 
     def save(self, path: Path) -> None:
-        try:
-            with paths.atomic_write(path) as partial:
-                partial.write_text(json.dumps(asdict(self), indent=1) + "\n", encoding="utf-8")
-        except OSError as error:
-            raise UserError(f"cannot write {path}: {error.strerror}. Choose another place for it.") from None
+        write(path, asdict(self))
 
     def absorb(self, other: "Result") -> None:
         """Add the runs and samples of another result from the same GPU model and build."""
@@ -159,23 +153,10 @@ class Result:
 
 
 def load(path: Path) -> Result:
-    try:
-        document = json.loads(path.read_text(encoding="utf-8-sig"))
-        version = document.get("format") if isinstance(document, dict) else None
-        if isinstance(version, int) and version > FORMAT:
-            raise UserError(
-                f"{path} has format {version}, and this harness reads format {FORMAT}. Update ggml-kernels."
-            )
-        if version != FORMAT:
-            raise ValueError("it has no format version")
-        result = structure(Result, document)
-        samples = (sample for row in result.rows for samples in row.samples.values() for sample in samples)
-        if any(sample.run not in range(len(result.runs)) for sample in samples):
-            raise ValueError("a sample belongs to no run")
-    except OSError as error:
-        raise UserError(f"cannot read {path}: {error.strerror}. Name a file that `harness ab` wrote.") from None
-    except ValueError as error:
-        raise UserError(f"{path} is damaged, or is no result file: {error}. Run `harness ab` again.") from None
+    result = read(path, Result, None, FORMAT, "harness ab")
+    samples = (sample for row in result.rows for samples in row.samples.values() for sample in samples)
+    if any(sample.run not in range(len(result.runs)) for sample in samples):
+        raise UserError(f"{path} is damaged: a sample belongs to no run. Run `harness ab` again.")
     return result
 
 

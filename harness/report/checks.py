@@ -1,10 +1,12 @@
 """The file that `harness check -o` writes, and its report."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
+from pathlib import Path
 
 from harness.check.pool import CheckResult
 from harness.measure.result import Check, Conditions
+from harness.measure.result_file import read, write
 from harness.report import analysis, notes
 from harness.report.tables import Table
 from harness.report.text import Report
@@ -24,6 +26,13 @@ class CheckFile:
     allowance: float
     seconds: float
     checks: list[CheckResult]
+
+    def save(self, path: Path) -> None:
+        write(path, asdict(self))
+
+
+def load(path: Path) -> CheckFile:
+    return read(path, CheckFile, KIND, FORMAT, "harness check")
 
 
 def table(title: str, checks: Sequence[Check | CheckResult]) -> Table:

@@ -8,7 +8,6 @@ from harness.attention import quality_result
 from harness.attention import result as evaluation
 from harness.errors import UserError
 from harness.measure import result
-from harness.measure.records import structure
 from harness.report import checks
 from harness.report.checks import CheckFile
 
@@ -40,16 +39,9 @@ def load(path: Path) -> ResultFile:
         return evaluation.load(path)
     if kind == quality_result.KIND:
         return quality_result.load(path)
-    if kind != checks.KIND:
-        raise UserError(
-            f"{path} is of the kind {kind!r}. Name a file of `harness ab`, `check -o`, `eval` or `quality`."
-        )
-    if (version := document.get("format")) != checks.FORMAT:
-        raise UserError(f"{path} has format {version}, and this harness reads {checks.FORMAT}. Update ggml-kernels.")
-    try:
-        return structure(CheckFile, document)
-    except ValueError as error:
-        raise UserError(f"{path} is damaged: {error}. Run `harness check` again.") from None
+    if kind == checks.KIND:
+        return checks.load(path)
+    raise UserError(f"{path} is of the kind {kind!r}. Name a file of `harness ab`, `check -o`, `eval` or `quality`.")
 
 
 def merged(paths: Sequence[Path]) -> ResultFile:

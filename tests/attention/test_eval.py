@@ -136,7 +136,7 @@ def test_the_precheck_shape_on_the_gpu(harness, tmp_path):
         (["--inputs", "other.json"], "is no capture"),
         (["-o", "other.json"], "exists"),
         (["--resume"], "Name it with -o"),
-        (["--resume", "-o", "other.json"], "is no evaluation"),
+        (["--resume", "-o", "other.json"], "is no result of `harness eval`"),
     ],
 )
 def test_bad_input_gets_one_line(harness, tmp_path, args, message):
