@@ -9,15 +9,18 @@
 #include <ucontext.h>
 
 static constexpr int    MAX_THREADS = 1024;
-static constexpr size_t MAX_SHARED  = 72*1024;
 static constexpr size_t STACK_BYTES = 32*1024;
 
-dim3 threadIdx, blockIdx, blockDim;
+dim3 threadIdx, blockIdx, blockDim, gridDim;
 int  emulated_launches;
 
 // Dynamic shared memory, under each name that a kernel gives it.
-alignas(16) thread_local unsigned long long top_k_entries[(MAX_SHARED + emulated_memory::guard)/8];
-extern thread_local uint4 attn_rings[(MAX_SHARED + emulated_memory::guard)/16] __attribute__((alias("top_k_entries")));
+alignas(16) thread_local char dynamic_shared[EMULATED_MAX_SHARED + emulated_memory::guard];
+
+#define SHARED_AS(type, name) extern thread_local type name[sizeof(dynamic_shared)/sizeof(type)] __attribute__((alias("dynamic_shared")))
+SHARED_AS(uint4,              attn_rings);
+SHARED_AS(float4,             fwht_shared);
+SHARED_AS(unsigned long long, top_k_entries);
 
 enum class waits { for_warp, for_block, at_end };
 
@@ -92,7 +95,7 @@ const uint64_t * emulated_exchange(const uint64_t value) {
 // Runs a warp to its next barrier. Returns false if it has ended.
 static bool run_warp(const int first) {
     do {
-        for (int i = first; i < first + EMULATED_WARP_SIZE; ++i) {
+        for (int i = first; i < min<int>(first + EMULATED_WARP_SIZE, blockDim.x*blockDim.y); ++i) {
             resume(i);
             GGML_ASSERT(threads[i].state == threads[first].state && "the lanes of a warp parted at a shuffle or a barrier");
         }
@@ -100,29 +103,38 @@ static bool run_warp(const int first) {
     return threads[first].state == waits::for_block;
 }
 
-void emulated_launch(const ggml_cuda_kernel_launch_params & params, const std::function<void()> & thread) {
+static void run_block(const size_t nbytes_shared) {
     static std::mt19937 rng;
 
+    const int n_threads = blockDim.x*blockDim.y;
+
+    emulated_memory::fill(dynamic_shared, nbytes_shared);
+    memset(dynamic_shared, 0xff, nbytes_shared); // NaN, which a weight of zero does not hide
+    std::for_each_n(threads, n_threads, [](coroutine & t) { t.exchanges = 0; });
+
+    std::vector<int> warps((n_threads + EMULATED_WARP_SIZE - 1)/EMULATED_WARP_SIZE);
+    std::iota(warps.begin(), warps.end(), 0);
+    while (!warps.empty()) {
+        std::shuffle(warps.begin(), warps.end(), rng);
+        warps.erase(std::remove_if(warps.begin(), warps.end(), [](int warp) { return !run_warp(warp*EMULATED_WARP_SIZE); }), warps.end());
+    }
+    emulated_memory::check(dynamic_shared, nbytes_shared);
+}
+
+void emulated_launch(const ggml_cuda_kernel_launch_params & params, const std::function<void()> & thread) {
     const int n_threads = params.block.x*params.block.y;
-    GGML_ASSERT(n_threads > 0 && n_threads <= MAX_THREADS && n_threads % EMULATED_WARP_SIZE == 0 && params.block.z == 1);
-    GGML_ASSERT(params.grid.x > 0 && params.grid.x <= INT_MAX && params.grid.y*params.grid.z == 1);
-    GGML_ASSERT(params.nbytes_shared <= std::min(MAX_SHARED, emulated_shared_limit));
+    GGML_ASSERT(n_threads > 0 && n_threads <= MAX_THREADS && params.block.z == 1);
+    GGML_ASSERT(params.grid.x > 0 && params.grid.x <= INT_MAX && params.grid.y > 0 && params.grid.y <= UINT16_MAX && params.grid.z == 1);
+    GGML_ASSERT(params.nbytes_shared <= std::min(EMULATED_MAX_SHARED, emulated_shared_limit));
 
     ++emulated_launches;
 
     kernel   = &thread;
     blockDim = params.block;
-    for (blockIdx = dim3(params.grid.x, 0, 0); blockIdx.x-- > 0;) {
-        emulated_memory::fill((char *) top_k_entries, params.nbytes_shared);
-        memset(top_k_entries, 0xff, params.nbytes_shared); // NaN, which a weight of zero does not hide
-        std::for_each_n(threads, n_threads, [](coroutine & t) { t.exchanges = 0; });
-
-        std::vector<int> warps(n_threads/EMULATED_WARP_SIZE);
-        std::iota(warps.begin(), warps.end(), 0);
-        while (!warps.empty()) {
-            std::shuffle(warps.begin(), warps.end(), rng);
-            warps.erase(std::remove_if(warps.begin(), warps.end(), [](int warp) { return !run_warp(warp*EMULATED_WARP_SIZE); }), warps.end());
+    gridDim  = params.grid;
+    for (blockIdx = dim3(0, gridDim.y, 0); blockIdx.y-- > 0;) {
+        for (blockIdx.x = gridDim.x; blockIdx.x-- > 0;) {
+            run_block(params.nbytes_shared);
         }
-        emulated_memory::check((char *) top_k_entries, params.nbytes_shared);
     }
 }

@@ -12,13 +12,15 @@ ROWS = [HERE / "rows.cpp", *(CUDA / f"{group}-rows.cu" for group in rows.GROUPS)
 ATTN = [HERE / "attn.cpp", CUDA / "attn.cu"]
 FATTN = [HERE / "fattn.cpp", CUDA / "fattn-split.cu"]
 PLAN = [HERE / "planned.cpp", CUDA / "plan.cu", CUDA / "graph-query.cu"]
+DECODE = [*PLAN, HERE / "decode.cpp", *(CUDA / f"{name}.cu" for name in ("fwht-rows", "prep", "gdn-step", "qkv-store"))]
 
 
 def build(cpu_build, folder, warp_size, sources):
     ggml, library = cpu_build.bin.parents[1] / "llama.cpp" / "ggml", folder / "device.so"
     flags = ["-std=c++17", "-O1", "-shared", "-fPIC", "-U_FORTIFY_SOURCE", "-fno-strict-aliasing"]
     flags += ["-fno-extern-tls-init", "-fsanitize=alignment,bounds,shift", "-fsanitize-undefined-trap-on-error"]
-    flags += [f"-I{include}" for include in (HERE, CUDA, ggml / "include", ggml / "src", ggml / "src/ggml-cpu")]
+    includes = (HERE / "upstream", CUDA, ggml / "include", ggml / "src", ggml / "src/ggml-cpu")
+    flags += [f"-I{include}" for include in includes]
     files = ["-x", "c++", HERE / "device.cpp", *sources, "-x", "none"]
     libraries = [f"-L{cpu_build.bin}", "-Wl,--no-as-needed", "-lggml-cpu", "-lggml-base"]
     command = [native.compiler(), *flags, f"-DEMULATED_WARP_SIZE={warp_size}", *files, *libraries, "-o", library]

@@ -1,9 +1,11 @@
 // Makes the CPU backend evaluate graphs as the CUDA backend does, by a plan, when this library is preloaded.
-// If EMULATED_LAUNCHES names a file, each evaluation adds a line to it: its ops, with PLANNED for each launch of the plan.
+// If EMULATED_LAUNCHES names a file, each evaluation adds a line to it: its ops, with PLANNED for each launch of the plan,
+// and Q8 in front of a product whose input a launch has quantized.
 
 #include "ggml-backend-impl.h"
 #include "ggml-cpu.h"
 #include "plan.cuh"
+#include "q8-prepared.cuh"
 
 #include <dlfcn.h>
 #include <fstream>
@@ -18,6 +20,27 @@ ggml_backend_t ggml_backend_cpu_init() {
         ggml_cuda_arrange_graph(0, cgraph, params);
     };
     return backend;
+}
+
+// The CPU's product reads the floats where a GPU's reads these blocks, so the two have to agree. The padding is zero.
+static void check_q8(const block_q8_1 * block, const ggml_tensor * floats) {
+    const int64_t ne0 = floats->ne[0];
+
+    for (int64_t col = 0; col < ggml_nrows(floats); ++col) {
+        for (int64_t first = 0; first < GGML_PAD(ne0, MATRIX_ROW_PADDING); first += QK8_1, ++block) {
+            const float d = GGML_FP16_TO_FP32(block->d);
+
+            int sum = 0, largest = 0;
+            for (int i = 0; i < QK8_1; ++i) {
+                const float x = first < ne0 ? ((const float *) floats->data)[col*ne0 + first + i] : 0.0f;
+                GGML_ASSERT(fabsf(d*block->qs[i] - x) <= 0.6f*d + 1e-5f); // half a step, and the rounding of d to F16
+                sum    += block->qs[i];
+                largest = max(largest, abs(block->qs[i]));
+            }
+            GGML_ASSERT(largest == 127 || d == 0.0f);
+            GGML_ASSERT(fabsf(GGML_FP16_TO_FP32(block->s) - d*sum) <= (1e-3f*d + 1e-7f)*abs(sum));
+        }
+    }
 }
 
 ggml_status ggml_graph_compute(ggml_cgraph * cgraph, ggml_cplan * cplan) {
@@ -39,6 +62,10 @@ ggml_status ggml_graph_compute(ggml_cgraph * cgraph, ggml_cplan * cplan) {
                 launches += " PLANNED";
             }
         } else {
+            if (const char * q8 = ggml_cuda_prepared_q8_1(cgraph->nodes[i]->src[1]); q8 && cgraph->nodes[i]->op == GGML_OP_MUL_MAT) {
+                check_q8((const block_q8_1 *) q8, cgraph->nodes[i]->src[1]);
+                launches += " Q8";
+            }
             ggml_cgraph node = *cgraph;
             node.nodes  += i;
             node.n_nodes = 1;

@@ -21,14 +21,16 @@
 #define __launch_bounds__(...)
 #define __shared__ thread_local // one block runs at a time
 #define WARP_SIZE 32
+#define MATRIX_ROW_PADDING 512
 
-// With 32 lanes this is a GPU that has tensor cores, and with 64 one that has none.
+// With 32 lanes this is a GPU that has tensor cores and Ampere's shared memory. With 64 it has none, and AMD's.
+constexpr size_t EMULATED_MAX_SHARED = (EMULATED_WARP_SIZE == WARP_SIZE ? 163 : 64)*1024;
+
 #if EMULATED_WARP_SIZE == WARP_SIZE
 #define AMPERE_MMA_AVAILABLE
 #endif
 inline bool ampere_mma_available(int) { return EMULATED_WARP_SIZE == WARP_SIZE; }
 
-#define GGML_UNUSED_VARS(...)
 #define NO_DEVICE_CODE GGML_ABORT("no device code")
 #define CUDA_CHECK(call) call
 
@@ -43,22 +45,28 @@ void cudaFuncSetAttribute(Kernel, cudaFuncAttribute attribute, size_t value) {
     emulated_shared_limit = std::max(emulated_shared_limit, attribute == cudaFuncAttributeMaxDynamicSharedMemorySize ? value : 0);
 }
 
+#define CUDA_SET_SHARED_MEMORY_LIMIT(kernel, nbytes) cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, nbytes)
+
 struct dim3 {
     unsigned x, y, z;
     dim3(unsigned x = 1, unsigned y = 1, unsigned z = 1) : x(x), y(y), z(z) {}
 };
+struct alignas(4) char4 { int8_t x, y, z, w; };
 struct uint2 { uint32_t x, y; };
 struct uint3 { uint32_t x, y, z; };
 struct float2 { float x, y; };
 struct alignas(16) uint4 { uint32_t x, y, z, w; };
 struct alignas(16) float4 { float x, y, z, w; };
 
+inline char4  make_char4(int8_t x, int8_t y, int8_t z, int8_t w) { return {x, y, z, w}; }
 inline float2 make_float2(float x, float y) { return {x, y}; }
 inline float4 make_float4(float x, float y, float z, float w) { return {x, y, z, w}; }
 inline uint4  make_uint4(uint32_t x, uint32_t y, uint32_t z, uint32_t w) { return {x, y, z, w}; }
 
 using std::max;
 using std::min;
+
+inline float rsqrtf(float x) { return 1.0f/sqrtf(x); }
 
 inline int   __float_as_int(float x) { return __builtin_bit_cast(int, x); }
 inline float __int_as_float(int x)   { return __builtin_bit_cast(float, x); }
@@ -78,6 +86,8 @@ inline half2 __lows2half2(half2 a, half2 b)      { return {a.x, b.x}; }
 inline half2 __highs2half2(half2 a, half2 b)     { return {a.y, b.y}; }
 inline half2 __hsub2(half2 a, half2 b)           { return __floats2half2_rn(__low2float(a) - __low2float(b), __high2float(a) - __high2float(b)); }
 inline half2 __hmul2(half2 a, half2 b)           { return __floats2half2_rn(__low2float(a)*__low2float(b), __high2float(a)*__high2float(b)); }
+
+inline ggml_half2 make_half2(float x, float y) { return __builtin_bit_cast(ggml_half2, __floats2half2_rn(x, y)); }
 
 inline uint32_t __byte_perm(uint32_t x, uint32_t y, uint32_t selectors) {
     uint32_t result = 0;
@@ -101,11 +111,12 @@ inline uint3    init_fastdiv_values(uint32_t d) { return {0, 0, d}; }
 inline uint2    fast_div_modulo(uint32_t n, uint3 d) { GGML_ASSERT(n <= INT_MAX); return {n/d.z, n % d.z}; }
 inline uint32_t fastmodulo(uint32_t n, uint3 d) { return fast_div_modulo(n, d).y; }
 
-extern dim3 threadIdx, blockIdx, blockDim;
+extern dim3 threadIdx, blockIdx, blockDim, gridDim;
 
 void __syncthreads();
 int  __syncthreads_count(int predicate);
 inline int  __syncthreads_or(int predicate) { return __syncthreads_count(predicate) != 0; }
+inline void __threadfence() {}
 inline void ggml_cuda_prefetch_l2(const void *) {}
 inline void ggml_cuda_pdl_sync() {}
 inline void ggml_cuda_pdl_lc() {}
@@ -117,39 +128,38 @@ const uint64_t * emulated_exchange(uint64_t value);
 
 inline void ggml_cuda_syncwarp() { emulated_exchange(0); }
 
-inline int emulated_lane() { return (threadIdx.y*blockDim.x + threadIdx.x) % EMULATED_WARP_SIZE; }
+inline int emulated_thread() { return threadIdx.y*blockDim.x + threadIdx.x; }
+inline int emulated_lane()   { return emulated_thread() % EMULATED_WARP_SIZE; }
 
+// The sum of what n lanes gave, from the first on.
 template <typename T>
-T ggml_cuda_shfl(T value, int lane, int width = EMULATED_WARP_SIZE) {
+T emulated_sum(T value, int first, int n) {
+    GGML_ASSERT(emulated_thread() - emulated_lane() + first + n <= (int) (blockDim.x*blockDim.y) && "a shuffle from a lane that the block lacks");
+
     uint64_t bits = 0;
     memcpy(&bits, &value, sizeof(T));
-    memcpy(&value, emulated_exchange(bits) + (emulated_lane() & -width) + (lane & (width - 1)), sizeof(T));
-    return value;
-}
+    const uint64_t * lanes = emulated_exchange(bits) + first;
 
-template <typename T>
-T ggml_cuda_shfl_xor(T value, int mask) { return ggml_cuda_shfl(value, emulated_lane() ^ mask); }
-
-template <typename T>
-T ggml_cuda_shfl_up(T value, int delta) { return ggml_cuda_shfl(value, emulated_lane() - (emulated_lane() >= delta ? delta : 0)); }
-
-// Folds the first n lanes of the warp.
-template <typename T>
-T emulated_sum(T value, int n) {
-    uint64_t bits = 0;
-    memcpy(&bits, &value, sizeof(T));
-    const uint64_t * lanes = emulated_exchange(bits);
-
-    T sum = 0;
-    for (int i = 0; i < n; ++i) {
+    T sum;
+    memcpy(&sum, lanes, sizeof(T));
+    for (int i = 1; i < n; ++i) {
         memcpy(&value, lanes + i, sizeof(T));
         sum += value;
     }
     return sum;
 }
 
+template <typename T>
+T ggml_cuda_shfl(T value, int lane, int width = EMULATED_WARP_SIZE) { return emulated_sum(value, (emulated_lane() & -width) + (lane & (width - 1)), 1); }
+
+template <typename T>
+T ggml_cuda_shfl_xor(T value, int mask, int width = EMULATED_WARP_SIZE) { return ggml_cuda_shfl(value, emulated_lane() ^ mask, width); }
+
+template <typename T>
+T ggml_cuda_shfl_up(T value, int delta) { return ggml_cuda_shfl(value, emulated_lane() - (emulated_lane() >= delta ? delta : 0)); }
+
 template <int width, typename T>
-T warp_reduce_sum(T x) { GGML_ASSERT(width == EMULATED_WARP_SIZE); return emulated_sum(x, width); }
+T warp_reduce_sum(T x) { return emulated_sum(x, emulated_lane() & -width, width); }
 
 template <int width>
 float warp_reduce_max(float x) {
@@ -160,15 +170,9 @@ float warp_reduce_max(float x) {
 }
 
 template <typename T, int width>
-T warp_prefix_inclusive_sum(T x) { static_assert(width == EMULATED_WARP_SIZE); return emulated_sum(x, emulated_lane() + 1); }
+T warp_prefix_inclusive_sum(T x) { static_assert(width == EMULATED_WARP_SIZE); return emulated_sum(x, 0, emulated_lane() + 1); }
 
-inline int ggml_cuda_any(int x) { return emulated_sum<int>(x != 0, EMULATED_WARP_SIZE); }
-
-// The plan's header names these, and no emulated kernel uses them.
-#define MATRIX_ROW_PADDING 512
-struct char4 { int8_t x, y, z, w; };
-char4      make_char4(int, int, int, int);
-ggml_half2 make_half2(float, float);
+inline int ggml_cuda_any(int x) { return emulated_sum<int>(x != 0, 0, EMULATED_WARP_SIZE); }
 
 using cudaStream_t = void *;
 
@@ -179,7 +183,10 @@ struct ggml_backend_cuda_context {
 };
 
 struct ggml_cuda_device_info {
-    struct cuda_device_info { int cc = 0, warp_size = EMULATED_WARP_SIZE, nsm = 8; } devices[1];
+    struct cuda_device_info {
+        int    cc = 0, warp_size = EMULATED_WARP_SIZE, nsm = 8;
+        size_t smpb = 48*1024, smpbo = EMULATED_MAX_SHARED;
+    } devices[1];
 };
 inline const ggml_cuda_device_info & ggml_cuda_info() {
     static const ggml_cuda_device_info info;
