@@ -7,6 +7,9 @@ from harness.attention.result import Shape
 from harness.errors import UserError
 from harness.measure.records import read_toml
 
+CACHES = ("f16", "q8_0")
+"""The types of KV cache in which `quality` runs. CUDA transforms no other quantized one."""
+
 _MANUAL = "docs/evaluation.md"
 
 
@@ -73,8 +76,11 @@ class Quality:
     texts: list[str]
     max_kl: dict[str, float]
     retrieval: Retrieval
+    cache: str = "f16"
 
     def __post_init__(self) -> None:
+        if self.cache not in CACHES:
+            raise UserError(f"unknown type of KV cache {self.cache!r}. Choose from: {', '.join(CACHES)}.")
         if not 2 <= self.steps < self.tokens:
             raise UserError(f"cannot decode {self.steps} of {self.tokens} tokens. Take 2 or more, and leave a prompt.")
         if not self.texts or not self.max_kl:

@@ -88,20 +88,20 @@ class Model:
         # Trials take the heads in order, so any few of them should come from all over the model.
         return Capture(np.random.default_rng(0).permutation(heads), source)
 
-    def state_path(self, prefix: Sequence[int]) -> Path:
+    def state_path(self, prefix: Sequence[int], cache: str = "f16") -> Path:
         """Where the KV cache of a prefix is kept. Prefill is exact, so it serves every budget."""
-        key = [self.sha256, self.build.info["upstream"], arms.device(self.build), list(prefix)]
+        key = [self.sha256, self.build.info["upstream"], arms.device(self.build), cache, list(prefix)]
         return paths.home() / "states" / hashlib.sha256(json.dumps(key).encode()).hexdigest()[:32]
 
-    def decode(self, prefix: list[int], steps: list[int], budget: str | None) -> Decoded:
+    def decode(self, prefix: list[int], steps: list[int], budget: str | None, cache: str = "f16") -> Decoded:
         """One decode step a token. `budget` is as for --attn-transform, and None is exact attention."""
-        state = self.state_path(prefix)
+        state = self.state_path(prefix, cache)
         if not state.exists():
             note(f"  reading a prompt of {len(prefix)} tokens")
             with paths.atomic_write(state) as partial:
-                self._run_on_tokens("decode", prefix, str(len(prefix)), partial)
+                self._run_on_tokens("decode", prefix, str(len(prefix)), partial, cache)
         env = {"LLAMA_ATTN_TRANSFORM": budget, "LLAMA_ATTN_TRANSFORM_MIN": "1"} if budget else {}
-        reply, logits = self._run_on_tokens("decode", prefix + steps, str(len(prefix)), state, **env)
+        reply, logits = self._run_on_tokens("decode", prefix + steps, str(len(prefix)), state, cache, **env)
         return Decoded(logits.reshape(-1, reply["vocab"]), reply["ops"], reply["counts"])
 
     def _run_on_tokens(self, mode: str, tokens: list[int], *args: str | Path, **env: str) -> tuple[Any, Array]:

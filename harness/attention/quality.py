@@ -68,7 +68,7 @@ def run(models: Sequence[Model], texts: Sequence[Text], filler: Text, config: Qu
     def runs(model: Model, label: str, prefix: list[int], steps: list[int]) -> Iterator[tuple[str, Array, Proof]]:
         for budget in (EXACT, *config.max_kl):
             note(f"{model.path.name}, {label}, {budget}")
-            decoded = model.decode(prefix, steps, None if budget == EXACT else budget)
+            decoded = model.decode(prefix, steps, None if budget == EXACT else budget, config.cache)
             yield budget, decoded.logits, prove(decoded, len(steps) - steps.count(REWIND), budget)
             result.save(path)
 

@@ -21,7 +21,8 @@ def of(result: Result) -> Report:
         ]
     heading = (
         f"Transformed against exact attention on the {result.conditions.gpu or 'CPU'}: "
-        f"the last {config.steps} of {config.tokens} tokens, one decode step each."
+        f"the last {config.steps} of {config.tokens} tokens, one decode step each. "
+        f"The KV cache is {config.cache}."
     )
     return Report([heading], [table for table in tables if table.rows], failures=result.failures())
 

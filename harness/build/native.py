@@ -45,7 +45,8 @@ def _compile(folder: BuildFolder, name: str, product: str, flags: list[str]) -> 
     target = folder.path / "bin" / product
     stamp = folder.path / f"{product}.stamp"
     public_headers = folder.checkout.git("ls-files", "-s", "include", "ggml/include", "src/llama-ext.h")
-    inputs = hashlib.sha256(source.read_bytes() + repr([compiler(), flags, public_headers]).encode()).digest()
+    code = source.read_bytes() + source.with_name("driver.h").read_bytes()
+    inputs = hashlib.sha256(code + repr([compiler(), flags, public_headers]).encode()).digest()
     if target.exists() and stamp.exists() and stamp.read_bytes() == inputs:
         return
     note(f"compiling {product}")

@@ -86,6 +86,7 @@ def quality_command(
     cpu: Cpu = False,
     threads: Threads = None,
     output: Output = None,
+    cache: Annotated[str | None, typer.Option(metavar="f16|q8_0", help="The type of the KV cache.")] = None,
 ) -> None:
     """Measure a model's KL divergence from exact attention at each budget, and its retrieval of several keys."""
     for model in models:
@@ -94,7 +95,7 @@ def quality_command(
     own = [Text.read(file, str(file)) for file in dict.fromkeys(text or ())]
     texts = own or list(map(_upstream_text, data.texts))
     filler = own[0] if own else _upstream_text(data.retrieval.text)
-    data = replace(data, tokens=tokens or data.tokens, steps=steps or data.steps)
+    data = replace(data, tokens=tokens or data.tokens, steps=steps or data.steps, cache=cache or data.cache)
     data = replace(data, texts=[each.name for each in texts], retrieval=replace(data.retrieval, text=filler.name))
     path = _new_file(output, "quality")
     with paths.cache_lock():

@@ -1,6 +1,7 @@
 // Runs real single-token decode steps on seeded tokens, and records their logits or their times.
 // The tokens never depend on the logits, so two runs can be compared step by step.
 
+#include "driver.h"
 #include "ggml-backend.h"
 #include "llama-cpp.h"
 
@@ -51,21 +52,6 @@ struct options {
     int                      threads = 1;
     std::vector<run_options> runs{ 1 };
 };
-
-void require(bool condition, const std::string & message) {
-    if (!condition) {
-        throw std::runtime_error(message);
-    }
-}
-
-ggml_type cache_type(const std::string & name) {
-    for (int type = 0; type < GGML_TYPE_COUNT; type++) {
-        if (const char * known = ggml_type_name((ggml_type) type); known && name == known) {
-            return (ggml_type) type;
-        }
-    }
-    throw std::runtime_error("--cache needs a type such as f16 or q8_0, not '" + name + "'");
-}
 
 options parse(int argc, char ** argv) {
     options parsed;

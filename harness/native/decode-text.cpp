@@ -1,5 +1,6 @@
 // Runs a model on given tokens: a prefix as one prompt, then one decode step for each token after it.
 
+#include "driver.h"
 #include "ggml-backend.h"
 #include "llama-cpp.h"
 #include "llama-ext.h"
@@ -21,24 +22,18 @@
 namespace {
 
 const char * const USAGE =
-    "usage: decode-text tokenize MODEL                                   < texts, each ended by NUL\n"
-    "       decode-text capture  MODEL DEVICE THREADS OUT                < tokens\n"
-    "       decode-text decode   MODEL DEVICE THREADS OUT PREFIX STATE   < tokens\n"
+    "usage: decode-text tokenize MODEL                                           < texts, each ended by NUL\n"
+    "       decode-text capture  MODEL DEVICE THREADS OUT                        < tokens\n"
+    "       decode-text decode   MODEL DEVICE THREADS OUT PREFIX STATE [CACHE]   < tokens\n"
     "  capture  writes Q, K and V of one head of each attention layer as F32\n"
     "  decode   writes each step's logits as F32. The first PREFIX tokens are loaded from STATE, or else run and saved there\n"
-    "           A token of -1 goes back to the end of the prefix\n"
+    "           A token of -1 goes back to the end of the prefix. CACHE is the type of the KV cache, by default f16\n"
     "Prints one line of JSON.\n";
 
 constexpr llama_token REWIND       = -1;
 constexpr int         PROMPT_BATCH = 512;
 
 using tokens = std::vector<llama_token>;
-
-void require(bool condition, const std::string & message) {
-    if (!condition) {
-        throw std::runtime_error(message);
-    }
-}
 
 template <typename T> std::string json_list(const std::vector<T> & items) {
     std::string list;
@@ -57,7 +52,7 @@ llama_model_ptr load_model(const std::string & path, const llama_model_params & 
 // One sequence of a model, whose graphs a callback watches.
 class session {
   public:
-    session(const std::string & path, const std::string & device_name, int threads, int n_ctx, int n_batch,
+    session(const std::string & path, const std::string & device_name, int threads, int n_ctx, int n_batch, ggml_type cache,
             ggml_backend_sched_eval_callback watch, void * watch_data) {
         ggml_backend_dev_t device = ggml_backend_dev_by_name(device_name.c_str());
         require(device != nullptr, "there is no device named " + device_name);
@@ -76,6 +71,8 @@ class session {
         params.n_outputs_max     = 1;
         params.n_threads         = threads;
         params.n_threads_batch   = threads;
+        params.type_k            = cache;
+        params.type_v            = cache;
         params.flash_attn_type   = LLAMA_FLASH_ATTN_TYPE_ENABLED;
         params.cb_eval           = watch;
         params.cb_eval_user_data = watch_data;
@@ -202,7 +199,7 @@ void run(const std::vector<std::string> & args) {
         return;
     }
     const bool capturing = args.size() == 5 && args[0] == "capture";
-    require(capturing || (args.size() == 7 && args[0] == "decode"), USAGE);
+    require(capturing || ((args.size() == 7 || args.size() == 8) && args[0] == "decode"), USAGE);
 
     const tokens  all{ std::istream_iterator<llama_token>(std::cin), {} };
     const int     n       = (int) all.size();
@@ -212,14 +209,14 @@ void run(const std::vector<std::string> & args) {
 
     if (capturing) {
         head_writer heads{ out, n };
-        session(args[1], args[2], threads, n, n, head_writer::watch, &heads).feed(all.data(), n);
+        session(args[1], args[2], threads, n, n, GGML_TYPE_F16, head_writer::watch, &heads).feed(all.data(), n);
         printf("{\"head_sizes\": %s}\n", json_list(heads.head_sizes).c_str());
     } else {
         const int n_prefix = std::stoi(args[5]);
         require(0 < n_prefix && n_prefix <= n, "the prefix does not fit the tokens");
 
         op_counts ops;
-        session   model(args[1], args[2], threads, n, PROMPT_BATCH, count_op, &ops);
+        session   model(args[1], args[2], threads, n, PROMPT_BATCH, args.size() == 8 ? cache_type(args[7]) : GGML_TYPE_F16, count_op, &ops);
         model.prefill({ all.begin(), all.begin() + n_prefix }, args[6]);
         ops.clear();
         for (int i = n_prefix; i < n; i++) {

@@ -66,6 +66,19 @@ def test_the_whole_budget_is_exact_so_the_divergence_is_the_transform_s(model):
     assert floor < loss / 10
 
 
+def test_a_quantized_cache_has_its_own_prompts_and_is_named_in_the_report(model, text, harness, tmp_path):
+    run = ["quality", model.path, "--cpu", "--text", text, "--tokens", 1024, "--steps", 2, "--threads", 1]
+    perplexities = []
+    for cache in ("f16", "q8_0"):
+        ran = harness(*run, "--cache", cache, "-o", f"{cache}.json")
+        assert f"The KV cache is {cache}." in ran.stdout, ran.stderr
+        perplexities.append(quality_result.load(tmp_path / f"{cache}.json").models[0].texts[0].perplexity)
+    assert perplexities[0] != perplexities[1] == pytest.approx(perplexities[0], rel=0.1)
+
+    refused = harness(*run, "--cache", "q9")
+    assert (refused.returncode, refused.stderr.count("\n"), "Choose from: f16, q8_0" in refused.stderr) == (2, 1, True)
+
+
 def test_a_saved_prompt_and_a_rewind_give_the_logits_of_plain_decoding(model):
     tokens = model.first_tokens(Text("prose", PROSE), 40)
     plain = model.decode(tokens[:30], tokens[30:], None).logits
