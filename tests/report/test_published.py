@@ -28,6 +28,8 @@ def report(capsys, *args):
         (RESULTS / "attention-eval-cpu.json", 0, "0.9304"),
         (RESULTS / "attention-quality-135m.json", 0, "0.0039"),
         (RESULTS / "attention-quality-360m.json", 0, "0.0119"),
+        (RESULTS / "attention-quality-135m-q8.json", 0, "0.0035"),
+        (RESULTS / "attention-quality-360m-q8.json", 0, "0.0084"),
         (EARLIER / "eval.json", 0, "0.9653"),
         (EARLIER / "quality.json", 1, "0.0346"),
     ],
