@@ -22,12 +22,12 @@
 namespace {
 
 const char * const USAGE =
-    "usage: decode-text tokenize MODEL                                           < texts, each ended by NUL\n"
-    "       decode-text capture  MODEL DEVICE THREADS OUT                        < tokens\n"
-    "       decode-text decode   MODEL DEVICE THREADS OUT PREFIX STATE [CACHE]   < tokens\n"
+    "usage: decode-text tokenize MODEL                                         < texts, each ended by NUL\n"
+    "       decode-text capture  MODEL DEVICE THREADS OUT                      < tokens\n"
+    "       decode-text decode   MODEL DEVICE THREADS OUT PREFIX STATE CACHE   < tokens\n"
     "  capture  writes Q, K and V of one head of each attention layer as F32\n"
     "  decode   writes each step's logits as F32. The first PREFIX tokens are loaded from STATE, or else run and saved there\n"
-    "           A token of -1 goes back to the end of the prefix. CACHE is the type of the KV cache, by default f16\n"
+    "           A token of -1 goes back to the end of the prefix. CACHE is the type of the KV cache\n"
     "Prints one line of JSON.\n";
 
 constexpr llama_token REWIND       = -1;
@@ -199,7 +199,7 @@ void run(const std::vector<std::string> & args) {
         return;
     }
     const bool capturing = args.size() == 5 && args[0] == "capture";
-    require(capturing || ((args.size() == 7 || args.size() == 8) && args[0] == "decode"), USAGE);
+    require(capturing || (args.size() == 8 && args[0] == "decode"), USAGE);
 
     const tokens  all{ std::istream_iterator<llama_token>(std::cin), {} };
     const int     n       = (int) all.size();
@@ -216,7 +216,7 @@ void run(const std::vector<std::string> & args) {
         require(0 < n_prefix && n_prefix <= n, "the prefix does not fit the tokens");
 
         op_counts ops;
-        session   model(args[1], args[2], threads, n, PROMPT_BATCH, args.size() == 8 ? cache_type(args[7]) : GGML_TYPE_F16, count_op, &ops);
+        session   model(args[1], args[2], threads, n, PROMPT_BATCH, cache_type(args[7]), count_op, &ops);
         model.prefill({ all.begin(), all.begin() + n_prefix }, args[6]);
         ops.clear();
         for (int i = n_prefix; i < n; i++) {
