@@ -12,7 +12,7 @@ static bool add_patch_cases(void (*make)(test_case_list &)) {
 // A graph that a backend may fuse, so it is run whole. A tensor's name says how it is filled.
 struct test_patch_graph : public test_case {
     const std::string name;
-    const bool        small; // quick enough for compute-sanitizer
+    bool              small; // quick enough for compute-sanitizer
 
     test_patch_graph(const char * name, bool small) : name(name), small(small) {}
 

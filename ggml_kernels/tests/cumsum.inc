@@ -31,6 +31,12 @@ static const bool cumsum_cases_added = add_patch_cases([](test_case_list & cases
         cases.emplace_back(new test_cumsum_rows({cols, 1, 1, 1}));
         cases.emplace_back(new test_cumsum_rows({cols, 3, 1, 1}));
     }
+    // The sanitizers have to see the two larger sizes of tile as well.
+    for (int64_t cols : {1100001, 4200000}) {
+        auto one_row = std::make_unique<test_cumsum_rows>(std::array<int64_t, 4>{cols, 1, 1, 1});
+        one_row->small = true;
+        cases.emplace_back(std::move(one_row));
+    }
     cases.emplace_back(new test_cumsum_rows({2200000, 2, 1, 1}));
     cases.emplace_back(new test_cumsum_rows({4200003, 2, 1, 1}));
     cases.emplace_back(new test_cumsum_rows({40, 70000, 1, 1}));
