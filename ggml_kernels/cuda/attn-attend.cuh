@@ -5,16 +5,19 @@
 #include "attn-mma.cuh"
 #include "attn-team.cuh"
 
-// It has the interface of attn_mma_engine.
-template <ggml_type type, int heads_>
-struct attn_team_engine {
-    static constexpr int head_size = 0; // any
-    static constexpr int heads     = heads_;
-
+// For an engine with no dynamic shared memory.
+struct attn_plain_launch {
     template <typename Kernel, typename... Args>
     static void launch(const Kernel kernel, const int blocks, cudaStream_t stream, const Args &... args) {
         ggml_cuda_kernel_launch(kernel, {dim3(blocks), dim3(ATTN_THREADS), 0, stream}, args...);
     }
+};
+
+// It has the interface of attn_mma_engine.
+template <ggml_type type, int heads_>
+struct attn_team_engine : attn_plain_launch {
+    static constexpr int head_size = 0; // any
+    static constexpr int heads     = heads_;
 
     template <typename TermOf>
     static __device__ __forceinline__ void attend(
@@ -33,7 +36,7 @@ struct attn_team_engine {
         look_up(team.first_row);
 
         float queries[heads][ATTN_PIECE];
-        team.load_queries(queries, args.q, args.grid.units.n_group, args.q.n);
+        team.load_queries(queries, args.q, args.grid.units.n_group);
 
         float maxima[heads];
         float sums[heads]                = {};

@@ -322,25 +322,37 @@ struct attn_mma_engine {
     }
 };
 
+// Whether the GPU and the head sizes suit the kernels for tensor cores.
+static bool attn_mma_fits(const ggml_backend_cuda_context & ctx, const attn_rows & k, const attn_rows & v) {
+    return ampere_mma_available(ggml_cuda_info().devices[ctx.device].cc) && (k.n == 64 || k.n == 128 || k.n == 256) && v.n == k.n;
+}
+
+// Calls f with such a head size as a constant.
+template <int d = 64, typename F>
+static void attn_with_head_size(const int head_size, const F & f) {
+    if constexpr (d < ATTN_MAX_HEAD) {
+        if (head_size > d) {
+            return attn_with_head_size<2*d>(head_size, f);
+        }
+    }
+    f(std::integral_constant<int, d>());
+}
+
 static bool attn_mma_takes(const ggml_backend_cuda_context & ctx, const attn_rows & k, const attn_rows & v) {
     const auto is_aligned = [](const attn_rows & x) {
         return ((uintptr_t) x.data | x.nb1 | x.nb2 | x.nb3) % attn_mma_alignment(ggml_row_size(x.type, x.n)) == 0;
     };
-    return ampere_mma_available(ggml_cuda_info().devices[ctx.device].cc) && (k.type == GGML_TYPE_F16 || k.type == GGML_TYPE_Q8_0) &&
-           (k.n == 64 || k.n == 128 || k.n == 256) && v.type == k.type && v.n == k.n && is_aligned(k) && is_aligned(v);
+    return attn_mma_fits(ctx, k, v) && (k.type == GGML_TYPE_F16 || k.type == GGML_TYPE_Q8_0) && v.type == k.type && is_aligned(k) && is_aligned(v);
 }
 
 // Calls f with the engine for rows that attn_mma_takes.
-template <int d = 64, typename F>
+template <typename F>
 static void attn_with_mma_engine(const attn_rows & k, const F & f) {
-    if constexpr (d < ATTN_MAX_HEAD) {
-        if (k.n > d) {
-            return attn_with_mma_engine<2*d>(k, f);
+    attn_with_head_size(k.n, [&](auto d) {
+        if (k.type == GGML_TYPE_F16) {
+            f(attn_mma_engine<GGML_TYPE_F16, decltype(d)::value>());
+        } else {
+            f(attn_mma_engine<GGML_TYPE_Q8_0, decltype(d)::value>());
         }
-    }
-    if (k.type == GGML_TYPE_F16) {
-        f(attn_mma_engine<GGML_TYPE_F16, d>());
-    } else {
-        f(attn_mma_engine<GGML_TYPE_Q8_0, d>());
-    }
+    });
 }

@@ -2,6 +2,7 @@
 
 // What the ops of transformed attention share.
 
+#include "argsort.cuh"
 #include "attn-operands.cuh"
 #include "ggml-attn.h"
 
@@ -22,6 +23,16 @@ static bool attn_in_place_supported(const ggml_tensor * dst) {
     const ggml_tensor * v = dst->src[GGML_ATTN_SRC_V];
 
     return k->type == v->type && attn_has_pieces(k) && attn_has_pieces(v) && std::max(k->ne[0], v->ne[0]) <= ATTN_MAX_HEAD;
+}
+
+// Calls f with even batches of the units, so that their scratch stays bounded.
+template <typename F>
+static void attn_in_batches(const attn_units & all, const size_t nbytes_unit, const F & f) {
+    const int size = attn_ceil_div(all.count, attn_ceil_div(all.count, ggml_cuda_chunk_nrows(std::max<size_t>(nbytes_unit, 1), all.count)));
+
+    for (int done = 0; done < all.count; done += size) {
+        f(attn_units{all.first + done, std::min(size, all.count - done), all.n_queries, all.n_head_kv, all.n_group});
+    }
 }
 
 // Lists of indices that are padded with -1: one for each slice of q, or for each unit. With no data, they count up from 0.

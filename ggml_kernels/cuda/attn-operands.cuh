@@ -39,6 +39,11 @@ struct attn_rows {
         return t ? of(t, 0, t->ne[0]) : attn_rows{};
     }
 
+    static attn_rows contiguous(const void * data, const ggml_type type, const int ne0, const int ne1, const int ne2, const int ne3) {
+        const size_t nb1 = ggml_row_size(type, ne0);
+        return {(const char *) data, type, ne0, nb1, nb1*ne1, ne3 == 1 ? 0 : nb1*ne1*ne2};
+    }
+
     __device__ __forceinline__ const char * row(const int i1, const int i2, const int i3) const {
         return data + i1*nb1 + i2*nb2 + i3*nb3;
     }

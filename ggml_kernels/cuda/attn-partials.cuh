@@ -90,20 +90,20 @@ static __device__ __forceinline__ void attn_store_partial(
     __syncthreads();
 }
 
-static constexpr int ATTN_MERGE_CHANNELS = 32;
-static constexpr int ATTN_MERGE_LOADS    = 4; // that a thread has in flight
-static constexpr int ATTN_MERGE_MAX_ROWS = 32;
+static constexpr int ATTN_MERGE_MIN_THREADS = 256;
+static constexpr int ATTN_MERGE_MAX_THREADS = 1024;
+static constexpr int ATTN_MERGE_LOADS       = 4; // that a thread has in flight
 
-// A block takes some channels of one row of the result, and each row of its threads some of the partials. A query that saw nothing gets zeros.
-__launch_bounds__(ATTN_MERGE_CHANNELS*ATTN_MERGE_MAX_ROWS)
-static __global__ void attn_merge(const float * partials, float * dst, const int n_partials, const int dv, const uint3 row_blocks) {
-    __shared__ attn_softmax parts[ATTN_MERGE_MAX_ROWS][ATTN_MERGE_CHANNELS];
+// A column of threads takes one value of the result, and each of its threads some of the partials. A query that saw nothing gets zeros.
+__launch_bounds__(ATTN_MERGE_MAX_THREADS)
+static __global__ void attn_merge(const float * partials, float * dst, const int n_partials, const uint3 dv, const int n_values) {
+    __shared__ attn_softmax parts[ATTN_MERGE_MAX_THREADS];
 
-    const uint2 block  = fast_div_modulo(blockIdx.x, row_blocks);
-    const int   c      = min((int) (block.y*ATTN_MERGE_CHANNELS + threadIdx.x), dv - 1);
-    const int   stride = dv + ATTN_PARTIAL_EXTRA;
+    const int   value  = blockIdx.x*blockDim.x + threadIdx.x;
+    const uint2 place  = fast_div_modulo(min(value, n_values - 1), dv);
+    const int   stride = dv.z + ATTN_PARTIAL_EXTRA;
 
-    partials += (int64_t) block.x*n_partials*stride;
+    partials += (int64_t) place.x*n_partials*stride;
 
     ggml_cuda_pdl_sync();
     ggml_cuda_pdl_lc();
@@ -116,7 +116,7 @@ static __global__ void attn_merge(const float * partials, float * dst, const int
             const int     i       = first + j*blockDim.y;
             const float * partial = partials + (int64_t) i*stride;
 
-            loaded[j] = i < n_partials ? attn_softmax{partial[dv + ATTN_PARTIAL_MAX], partial[dv + ATTN_PARTIAL_SUM], partial[c]} : attn_softmax::empty();
+            loaded[j] = i < n_partials ? attn_softmax{partial[dv.z + ATTN_PARTIAL_MAX], partial[dv.z + ATTN_PARTIAL_SUM], partial[place.y]} : attn_softmax::empty();
         }
 #pragma unroll
         for (int j = 0; j < ATTN_MERGE_LOADS; ++j) {
@@ -126,27 +126,30 @@ static __global__ void attn_merge(const float * partials, float * dst, const int
 
     for (int rows = blockDim.y/2; rows > 0; rows /= 2) {
         if ((int) threadIdx.y/rows == 1) {
-            parts[threadIdx.y][threadIdx.x] = all;
+            parts[threadIdx.y*blockDim.x + threadIdx.x] = all;
         }
         __syncthreads();
         if ((int) threadIdx.y < rows) {
-            all.join(parts[threadIdx.y + rows][threadIdx.x]);
+            all.join(parts[(threadIdx.y + rows)*blockDim.x + threadIdx.x]);
         }
     }
-    if (threadIdx.y == 0 && c % ATTN_MERGE_CHANNELS == (int) threadIdx.x) {
-        dst[(int64_t) block.x*dv + c] = all.sum == 0.0f ? 0.0f : all.result/all.sum;
+    if (threadIdx.y == 0 && value < n_values) {
+        dst[value] = all.sum == 0.0f ? 0.0f : all.result/all.sum;
     }
 }
 
 // dst is the result of all batches.
 static void attn_merge_cuda(const attn_attend_args & args, float * dst, cudaStream_t stream) {
-    const attn_units & units      = args.grid.units;
-    const int          row_blocks = attn_ceil_div(args.v.n, ATTN_MERGE_CHANNELS);
+    const attn_units & units    = args.grid.units;
+    const int64_t      n_values = (int64_t) units.count*units.n_group*args.v.n;
+    GGML_ASSERT(n_values <= INT_MAX - ATTN_MERGE_MIN_THREADS);
 
-    int rows = 2;
-    while (rows < ATTN_MERGE_MAX_ROWS && rows*ATTN_MERGE_LOADS < args.n_partials) {
+    int rows = 1;
+    while (rows < ATTN_MERGE_MAX_THREADS/WARP_SIZE && rows*ATTN_MERGE_LOADS < args.n_partials) {
         rows *= 2;
     }
-    ggml_cuda_kernel_launch(attn_merge, {dim3(units.count*units.n_group*row_blocks), dim3(ATTN_MERGE_CHANNELS, rows), 0, stream},
-        args.partials, dst + (int64_t) units.first*units.n_group*args.v.n, args.n_partials, args.v.n, init_fastdiv_values(row_blocks));
+    const int columns = std::max(WARP_SIZE, ATTN_MERGE_MIN_THREADS/rows);
+
+    ggml_cuda_kernel_launch(attn_merge, {dim3(attn_ceil_div(n_values, columns)), dim3(columns, rows), 0, stream},
+        args.partials, dst + (int64_t) units.first*units.n_group*args.v.n, args.n_partials, init_fastdiv_values(args.v.n), (int) n_values);
 }

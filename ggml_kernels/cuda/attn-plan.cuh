@@ -8,11 +8,6 @@
 static constexpr int ATTN_MIN_THREADS = 256;
 static constexpr int ATTN_MAX_THREADS = 1024;
 
-// For lists of up to n_blocks candidates.
-static ggml_cuda_kernel_launch_params attn_block_a_unit(const attn_units & units, const int n_blocks, cudaStream_t stream) {
-    return {dim3(units.count), dim3(std::clamp(GGML_PAD(n_blocks/4, ATTN_MIN_THREADS), ATTN_MIN_THREADS, ATTN_MAX_THREADS)), 0, stream};
-}
-
 struct attn_scan {
     int before;
     int total;
@@ -153,7 +148,9 @@ struct attn_candidates {
             const ggml_attn_params p    = attn_params(dst);
             const attn_plan_args   args = {units, attn_rows::of(mask), p.block, p.window, scratch, scratch + (size_t) units.count*rows.size};
 
-            ggml_cuda_kernel_launch(attn_plan, attn_block_a_unit(units, blocks.size, stream), args);
+            const int threads = std::clamp(GGML_PAD(blocks.size/4, ATTN_MIN_THREADS), ATTN_MIN_THREADS, ATTN_MAX_THREADS);
+
+            ggml_cuda_kernel_launch(attn_plan, {dim3(units.count), dim3(threads), 0, stream}, args);
             rows.data   = args.rows;
             blocks.data = args.blocks;
         }

@@ -19,8 +19,7 @@ struct attn_tiles {
     }
 
     attn_rows rows(const float * data) const {
-        const size_t nb1 = ne0*sizeof(float);
-        return {(const char *) data, GGML_TYPE_F32, ne0, nb1, nb1*ne1, ne3 == 1 ? 0 : nb1*ne1*ne2};
+        return attn_rows::contiguous(data, GGML_TYPE_F32, ne0, ne1, ne2, ne3);
     }
 };
 
@@ -70,7 +69,8 @@ static __global__ void attn_pool_repeat(const float * src, float * dst, const at
 static bool attn_pool_supported(const ggml_tensor * dst) {
     const int64_t d = dst->src[GGML_ATTN_SRC_K]->ne[0];
 
-    return std::max(d, dst->ne[0])/(d/attn_params(dst).n_channels) <= ATTN_MAX_HEAD;
+    // attn_merge counts the values of the pooled result in 32 bits.
+    return std::max(d, dst->ne[0])/(d/attn_params(dst).n_channels) <= ATTN_MAX_HEAD && ggml_nrows(dst) <= INT_MAX/2/ATTN_MAX_HEAD;
 }
 
 static void attn_pool_cuda(ggml_backend_cuda_context & ctx, ggml_tensor * dst) {

@@ -2,81 +2,10 @@
 
 // refine: score the candidates, select the best, and attend to them. All counts stay on the device, so a CUDA graph can replay it.
 
-#include "argsort.cuh"
+#include "attn-channels.cuh"
+#include "attn-dense.cuh"
+#include "attn-score.cuh"
 #include "attn-select.cuh"
-
-struct attn_score_args {
-    attn_grid  grid;
-    attn_rows  q, means, deviations;
-    attn_lists blocks;
-    int        n_channels;
-    float      scale;
-    float      spread;
-    float *    scores; // [unit][head][blocks.size]
-};
-
-template <ggml_type type, int heads>
-__launch_bounds__(ATTN_THREADS)
-static __global__ void attn_score(const attn_score_args args) {
-    const attn_share       share = args.grid.share();
-    const attn_team<heads> team(share, args.q.n);
-
-    float * scores = args.scores + ((int64_t) share.unit.index*args.grid.units.n_group + share.first_head)*args.blocks.size;
-
-    ggml_cuda_pdl_sync();
-    ggml_cuda_pdl_lc();
-
-    float queries[heads][ATTN_PIECE];
-    team.load_queries(queries, args.q, args.grid.units.n_group, args.n_channels);
-
-    for (int start = team.first_row; args.blocks.get(share.unit, start) >= 0; start += team.row_step) {
-        const int first = start + team.index*ATTN_TEAM_ROWS;
-
-        attn_piece<type> means[ATTN_TEAM_ROWS];
-        attn_piece<type> deviations[ATTN_TEAM_ROWS];
-#pragma unroll
-        for (int r = 0; r < ATTN_TEAM_ROWS; ++r) {
-            const int block = args.blocks.get(share.unit, first + r);
-
-            means[r]      = team.template load<type>(args.means,      block);
-            deviations[r] = team.template load<type>(args.deviations, block);
-        }
-
-        float sums[ATTN_TEAM_ROWS][heads] = {};
-#pragma unroll
-        for (int r = 0; r < ATTN_TEAM_ROWS; ++r) {
-            float mean[ATTN_PIECE];
-            float deviation[ATTN_PIECE];
-            means[r].unpack(mean);
-            deviations[r].unpack(deviation);
-#pragma unroll
-            for (int i = 0; i < heads*ATTN_PIECE; ++i) {
-                const int h = i/ATTN_PIECE;
-                const int c = i % ATTN_PIECE;
-
-                sums[r][h] += queries[h][c]*mean[c];
-                sums[r][h] += fabsf(queries[h][c])*(args.spread*deviation[c]);
-            }
-        }
-        team.sum(sums);
-
-#pragma unroll
-        for (int i = 0; i < ATTN_TEAM_ROWS*heads; ++i) {
-            const int r = i/heads;
-            const int h = i % heads;
-
-            if (team.lane == 0 && h < share.n_heads && first + r < args.blocks.size) {
-                scores[(int64_t) h*args.blocks.size + first + r] = args.scale*sums[r][h];
-            }
-        }
-    }
-}
-
-static void attn_score_cuda(const attn_score_args & args, cudaStream_t stream) {
-    attn_with_team(args.means.type, args.grid.units, [&](auto type, auto heads) {
-        ggml_cuda_kernel_launch(attn_score<decltype(type)::value, decltype(heads)::value>, {dim3(args.grid.blocks()), dim3(ATTN_THREADS), 0, stream}, args);
-    });
-}
 
 static void attn_refine_cuda(ggml_backend_cuda_context & ctx, ggml_tensor * dst) {
     const ggml_tensor * q         = dst->src[GGML_ATTN_SRC_Q];
@@ -84,78 +13,100 @@ static void attn_refine_cuda(ggml_backend_cuda_context & ctx, ggml_tensor * dst)
     const ggml_tensor * v         = dst->src[GGML_ATTN_SRC_V];
     const ggml_tensor * summaries = dst->src[GGML_ATTN_SRC_SUMMARIES];
 
-    const ggml_attn_params p = attn_params(dst);
+    const ggml_attn_params p   = attn_params(dst);
+    const attn_units       all = attn_units::of(q, k);
 
-    const int d = k->ne[0];
+    attn_candidates lists = attn_candidates::of(dst);
 
-    const attn_units all   = attn_units::of(q, k);
-    attn_candidates  lists = attn_candidates::of(dst);
-
+    const int  d        = k->ne[0];
     const int  n_blocks = lists.blocks.size;
+    const int  n_exact  = std::min<int64_t>(k->ne[1], lists.rows.size + (int64_t) lists.limit*p.block);
     const bool ranks    = lists.budgets || lists.limit < n_blocks;
     const bool pools    = ranks && p.pooled;
 
+    attn_listed_args exact = {attn_pass::of(dst), {}};
+
     // A block of one row is its own summary.
-    const attn_rows key_means   = summaries ? attn_rows::of(summaries, 0, d) : attn_rows::of(k);
-    const attn_rows deviations  = summaries ? attn_rows::of(summaries, d, d) : attn_rows{};
-    const attn_rows value_means = summaries && pools ? attn_rows::of(summaries, 2*d, v->ne[0]) : attn_rows::of(v);
+    attn_listed_args pooled = exact;
+    pooled.k      = summaries ? attn_rows::of(summaries, 0, d) : exact.k;
+    pooled.v      = summaries && pools ? attn_rows::of(summaries, 2*d, v->ne[0]) : exact.v;
+    pooled.mask   = {};
+    pooled.bias   = logf(p.block);
+    pooled.n_rows = k->ne[1]/p.block;
 
-    attn_grid score_grid  = attn_grid::of(ctx, all, attn_team_heads(all), n_blocks);
-    attn_grid pooled_grid = attn_attend_grid(ctx, all, key_means, value_means, n_blocks);
+    exact.grid           = attn_attend_grid(ctx, all, exact.k, exact.v, n_exact);
+    pooled.grid          = attn_attend_grid(ctx, all, pooled.k, pooled.v, n_blocks);
+    pooled.first_partial = exact.grid.n_splits;
+    pooled.n_partials    = exact.n_partials = exact.grid.n_splits + (pools ? pooled.grid.n_splits : 0);
 
-    attn_listed_args exact = {};
-    exact.q          = attn_rows::of(q);
-    exact.k          = attn_rows::of(k);
-    exact.v          = attn_rows::of(v);
-    exact.mask       = attn_rows::of(dst->src[GGML_ATTN_SRC_MASK]);
-    exact.grid       = attn_attend_grid(ctx, all, exact.k, exact.v, std::min<int64_t>(k->ne[1], lists.rows.size + (int64_t) lists.limit*p.block));
-    exact.scale      = p.scale;
-    exact.n_partials = exact.grid.n_splits + (pools ? pooled_grid.n_splits : 0);
+    // A unit reads every candidate's summary too.
+    const bool dense = attn_dense_pays(ctx, dst, (int64_t) lists.limit*p.block + (ranks ? n_blocks : 0));
 
-    // The scratch of one unit. Many queries go in batches.
-    const size_t n_scores  = ranks ? (size_t) all.n_group*n_blocks : 0;
-    const size_t n_floats  = n_scores + exact.partials_size();
-    const size_t n_indices = n_blocks + lists.plan_size(dst);
-    const size_t batch     = ggml_cuda_chunk_nrows(n_floats*sizeof(float) + n_indices*sizeof(int32_t), all.count);
+    // attn_score_dense reads pieces of F32.
+    const bool copies = ranks && (p.n_channels < d || (dense && !(q->type == GGML_TYPE_F32 && attn_has_pieces(q))));
 
-    ggml_cuda_pool_alloc<float>       floats (ctx.pool(), batch*n_floats);
-    ggml_cuda_pool_alloc<int32_t>     indices(ctx.pool(), batch*n_indices);
-    ggml_cuda_pool_alloc<attn_counts> counts (ctx.pool(), batch);
+    ggml_cuda_pool_alloc<float> reduced;
 
-    float *   scores = floats.get();
-    int32_t * order  = indices.get();
+    attn_score_args score = {};
+    score.grid       = attn_grid::of(ctx, all, attn_team_heads(all), n_blocks);
+    score.q          = copies ? attn_channels_cuda(ctx, q, p.n_channels, reduced) : exact.q;
+    score.means      = pooled.k;
+    score.deviations = summaries ? attn_rows::of(summaries, d, d) : attn_rows{};
+    score.scale      = p.scale;
+    score.spread     = p.spread;
+    score.stride     = ranks ? GGML_PAD(n_blocks, 4) : 0;
 
-    exact.partials = scores + batch*n_scores;
+    const bool by_block = dense && exact.mask.data;
 
-    for (attn_units units = all; units.first < all.count; units.first += batch) {
-        units.count = std::min<int64_t>(batch, all.count - units.first);
+    // The scratch of one unit.
+    const size_t n_scores  = (size_t) all.n_group*score.stride;
+    const size_t n_ranks   = all.n_group > 1 || by_block ? score.stride : 0;
+    const size_t n_floats  = n_scores + n_ranks + (dense ? 0 : exact.partials_size());
+    const size_t n_others  = pools ? n_blocks : 0;
+    const size_t n_indices = sizeof(attn_counts)/sizeof(int32_t) + lists.limit + n_others + lists.plan_size(dst);
+    const size_t nbytes    = n_floats*sizeof(float) + n_indices*sizeof(int32_t);
 
-        score_grid.units = pooled_grid.units = exact.grid.units = units;
+    const auto run = [&](const attn_units & units) {
+        ggml_cuda_pool_alloc<char> scratch(ctx.pool(), units.count*nbytes);
 
-        lists.plan(dst, units, order + batch*n_blocks, ctx.stream());
+        char *     next = scratch.get();
+        const auto take = [&](const size_t n_words) { return n_words > 0 ? std::exchange(next, next + units.count*n_words*sizeof(float)) : nullptr; };
+
+        score.grid.units = pooled.grid.units = exact.grid.units = units;
+        score.scores     = (float *) take(n_scores);
+
+        attn_select_args select = {units, {}, score.scores, (float *) take(n_ranks), score.stride, by_block, nullptr, nullptr, nullptr};
+        select.counts = (attn_counts *) take(sizeof(attn_counts)/sizeof(int32_t));
+        select.best   = (int32_t *) take(lists.limit);
+        select.others = (int32_t *) take(n_others);
+
+        pooled.partials = exact.partials = (float *) take(dense ? 0 : exact.partials_size());
+
+        lists.plan(dst, units, (int32_t *) next, ctx.stream());
+        select.lists = lists;
+        score.blocks = lists.blocks;
 
         if (ranks) {
-            attn_score_cuda({score_grid, exact.q, key_means, deviations, lists.blocks, p.n_channels, p.scale, p.spread, scores}, ctx.stream());
+            (dense ? attn_score_dense_cuda : attn_score_cuda)(score, ctx.stream());
         }
+        attn_select_cuda(ctx, select);
 
-        ggml_cuda_kernel_launch(attn_select, attn_block_a_unit(units, n_blocks, ctx.stream()), attn_select_args{units, lists, scores, order, counts.get()});
-
-        exact.terms = {lists.rows, {order, n_blocks, true}, counts.get(), init_fastdiv_values(p.block), false};
+        exact.terms = {lists.rows, {select.best, lists.limit, true}, select.counts, init_fastdiv_values(p.block)};
         attn_attend_cuda(ctx, exact);
 
         if (pools) {
-            attn_listed_args pooled = exact;
-            pooled.grid          = pooled_grid;
-            pooled.k             = key_means;
-            pooled.v             = value_means;
-            pooled.mask          = {};
-            pooled.terms.block   = init_fastdiv_values(1);
-            pooled.terms.pooled  = true;
-            pooled.bias          = logf(p.block);
-            pooled.first_partial = exact.grid.n_splits;
+            pooled.terms.rows = {select.others, n_blocks, true};
             attn_attend_cuda(ctx, pooled);
         }
+        if (!dense) {
+            attn_merge_cuda(exact, (float *) dst->data, ctx.stream());
+        }
+    };
 
-        attn_merge_cuda(exact, (float *) dst->data, ctx.stream());
+    if (!dense) {
+        return attn_in_batches(all, nbytes, run);
     }
+    // Scores count three times. On an H100, batches with a third of the usual scratch are no slower.
+    attn_dense_cuda(ctx, dst, exact, pools ? &pooled : nullptr,
+        [&](const attn_units & units) { attn_in_batches(units, nbytes + 2*n_scores*sizeof(float), run); });
 }

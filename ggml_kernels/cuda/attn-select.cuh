@@ -4,10 +4,7 @@
 
 #include "attn-plan.cuh"
 #include "attn-terms.cuh"
-
-static constexpr int ATTN_DIGIT_BITS = 8;
-static constexpr int ATTN_BINS       = 1 << ATTN_DIGIT_BITS;
-static_assert(ATTN_BINS <= ATTN_MIN_THREADS, "each bin has a thread");
+#include "top-k-block.cuh"
 
 // Joins the lanes' maxima, and their sums of exp(x - maximum).
 static __device__ __forceinline__ float2 attn_warp_exp_sum(const float2 own) {
@@ -17,7 +14,8 @@ static __device__ __forceinline__ float2 attn_warp_exp_sum(const float2 own) {
     return make_float2(maximum, warp_reduce_sum<warp_size>(own.y*expf(own.x - maximum)));
 }
 
-static __device__ __forceinline__ float attn_block_log_sum_exp(const float * x, const int n) {
+template <typename X>
+static __device__ __forceinline__ float attn_block_log_sum_exp(const X & x, const int n) {
     constexpr int warp_size = ggml_cuda_get_physical_warp_size();
     __shared__ float2 of_warps[ATTN_MAX_THREADS/warp_size];
 
@@ -25,11 +23,12 @@ static __device__ __forceinline__ float attn_block_log_sum_exp(const float * x, 
     const int    lane = threadIdx.x % warp_size;
 
     float2 part = none;
+#pragma unroll 8
     for (int i = threadIdx.x; i < n; i += blockDim.x) {
-        part.x = fmaxf(part.x, x[i]);
+        part.x = fmaxf(part.x, x(i));
     }
     for (int i = threadIdx.x; i < n; i += blockDim.x) {
-        part.y += expf(x[i] - part.x);
+        part.y += expf(x(i) - part.x);
     }
 
     part = attn_warp_exp_sum(part);
@@ -44,113 +43,85 @@ static __device__ __forceinline__ float attn_block_log_sum_exp(const float * x, 
     return part.x + logf(part.y);
 }
 
-// Integers in the order of the ranks, which are never NaN.
-static __device__ __forceinline__ uint32_t attn_rank_key(const float rank) {
-    const int bits = __float_as_int(rank);
-    return bits < 0 ? 0u - bits : 0x80000000u + bits;
-}
-
-// The best ranks are those above a key, and the first few that equal it.
-struct attn_cut {
-    uint32_t key;
-    int      ties;
-};
-
-// A radix select, for 0 < n_best <= n. Its first barrier comes before it reads a rank.
-static __device__ __forceinline__ attn_cut attn_find_cut(const float * ranks, const int n, const int n_best) {
-    __shared__ int      bins[ATTN_BINS];
-    __shared__ attn_cut narrowed;
-
-    const int bin = ATTN_BINS - 1 - threadIdx.x;
-
-    attn_cut cut = {0, n_best};
-    for (int shift = 32 - ATTN_DIGIT_BITS; shift >= 0; shift -= ATTN_DIGIT_BITS) {
-        if (bin >= 0) {
-            bins[bin] = 0;
-        }
-        __syncthreads();
-
-        for (int i = threadIdx.x; i < n; i += blockDim.x) {
-            if (const uint32_t digit = (attn_rank_key(ranks[i]) ^ cut.key) >> shift; digit < ATTN_BINS) {
-                atomicAdd(&bins[digit], 1);
-            }
-        }
-        __syncthreads();
-
-        const int count  = bin >= 0 ? bins[bin] : 0;
-        const int wanted = cut.ties - attn_block_scan(count).before;
-        if (wanted > 0 && wanted <= count) {
-            narrowed = {cut.key | (uint32_t) bin << shift, wanted};
-        }
-        __syncthreads();
-        cut = narrowed;
-    }
-    return cut;
-}
-
 struct attn_select_args {
     attn_units      units;
     attn_candidates lists;
-    float *         scores; // [unit][head][blocks.size]; the ranks take the place of the first head's
-    int32_t *       order;  // [unit][blocks.size]: the selected blocks, then the others, each in the order of the list
+    const float *   scores;   // [unit][head][stride]
+    float *         ranks;    // [unit][stride], or nullptr if the scores serve as they are
+    int             stride;
+    bool            by_block; // whether a score is at its block's index, and not at the block's place in the list
+    int32_t *       best;     // [unit][lists.limit]: the selected blocks, in the order of the list
+    int32_t *       others;   // [unit][lists.blocks.size], or nullptr: the list, with -1 for those
     attn_counts *   counts;
 };
 
-__launch_bounds__(ATTN_MAX_THREADS)
+// A thread takes `groups` times four ranks at a time. Resident ones are all that there are.
+template <int groups, bool resident>
+__launch_bounds__(ATTN_MAX_THREADS, 1)
 static __global__ void attn_select(const attn_select_args args) {
-    const attn_unit unit  = args.units[blockIdx.x];
-    int32_t *       order = args.order + (int64_t) unit.index*args.lists.blocks.size;
+    __shared__ top_k_shared shared;
+
+    const attn_unit    unit   = args.units[blockIdx.x];
+    const attn_lists & blocks = args.lists.blocks;
+
+    int32_t * best   = args.best + (int64_t) unit.index*args.lists.limit;
+    int32_t * others = args.others ? args.others + (int64_t) unit.index*blocks.size : nullptr;
 
     ggml_cuda_pdl_sync();
     ggml_cuda_pdl_lc();
 
     const int n_rows = args.lists.rows.length(unit);
-    const int n      = args.lists.blocks.length(unit);
+    const int n      = blocks.length(unit);
     const int n_best = args.lists.budget(unit, n);
 
     if (threadIdx.x == 0) {
-        args.counts[unit.index] = {n_rows, n_best, n};
+        args.counts[unit.index] = {n_rows, n_best};
+    }
+    for (int i = threadIdx.x; others && i < blocks.size; i += blockDim.x) {
+        others[i] = n_best < n ? blocks.get(unit, i) : -1;
     }
 
     if (n_best == 0 || n_best == n) {
-        for (int i = threadIdx.x; i < n; i += blockDim.x) {
-            order[i] = args.lists.blocks.get(unit, i);
+        for (int i = threadIdx.x; i < n_best; i += blockDim.x) {
+            best[i] = blocks.get(unit, i);
         }
         return;
     }
 
-    float * ranks = args.scores + (int64_t) unit.index*args.units.n_group*args.lists.blocks.size;
+    const float * scores = args.scores + (int64_t) unit.index*args.units.n_group*args.stride;
+    float *       ranks  = args.ranks ? args.ranks + (int64_t) unit.index*args.stride : nullptr;
 
-    for (int h = 0; h < args.units.n_group; ++h) {
-        const float * scores = ranks + (int64_t) h*args.lists.blocks.size;
-        const float   total  = attn_block_log_sum_exp(scores, n);
+    for (int h = 0; ranks && h < args.units.n_group; ++h) {
+        const auto  score = [&](const int i) { return scores[(int64_t) h*args.stride + (args.by_block ? blocks.get(unit, i) : i)]; };
+        const float total = attn_block_log_sum_exp(score, n);
 
         // fmaxf drops a NaN.
         for (int i = threadIdx.x; i < n; i += blockDim.x) {
-            ranks[i] = fmaxf(h == 0 ? -INFINITY : ranks[i], scores[i] - total);
+            ranks[i] = fmaxf(h == 0 ? -INFINITY : ranks[i], score(i) - total);
         }
     }
+    shared.init();
 
-    const attn_cut cut = attn_find_cut(ranks, n, n_best);
-    const attn_run run(n);
+    const ggml_cuda_row row = {ranks ? ranks : scores, n, 1};
 
-    int better = 0;
-    int equal  = 0;
-    for (int i = run.first; i < run.end; ++i) {
-        better += attn_rank_key(ranks[i]) >  cut.key;
-        equal  += attn_rank_key(ranks[i]) == cut.key;
-    }
-    better = attn_block_scan(better).before;
-    equal  = attn_block_scan(equal).before;
+    top_k_select<groups, resident, float4>(shared, n, n_best,
+        [&](float4 (&values)[groups], const top_k_tile<groups> & tile) { row.load(values, rank_padding(), tile); },
+        [&](const int slot, uint32_t, const uint32_t i) {
+            best[slot] = blocks.get(unit, i);
+            if (others) {
+                others[i] = -1;
+            }
+        });
+}
 
-    for (int i = run.first; i < run.end; ++i) {
-        const uint32_t key     = attn_rank_key(ranks[i]);
-        const int      taken   = better + min(equal, cut.ties);
-        const bool     is_best = key > cut.key || (key == cut.key && equal < cut.ties);
+static void attn_select_cuda(ggml_backend_cuda_context & ctx, const attn_select_args & args) {
+    constexpr int groups = 4;
 
-        order[is_best ? taken : n_best + i - taken] = args.lists.blocks.get(unit, i);
+    const auto threads_for = [&](const int per_thread) { return std::max(64, GGML_PAD(attn_ceil_div(args.lists.blocks.size, per_thread), 64)); };
 
-        better += key >  cut.key;
-        equal  += key == cut.key;
-    }
+    // Many units want small blocks. A few want many threads for their passes over the scores, and few registers, so that the next launch can start beside them.
+    const bool resident = args.units.count >= attn_wave(ctx) && threads_for(4*groups) <= ATTN_MAX_THREADS;
+
+    ggml_cuda_kernel_launch(resident ? attn_select<groups, true> : attn_select<1, false>,
+        {dim3(args.units.count), dim3(resident ? threads_for(4*groups) : std::min(threads_for(4), ATTN_MAX_THREADS)), 0, ctx.stream()}, args);
 }

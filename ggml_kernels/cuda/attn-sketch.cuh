@@ -3,7 +3,8 @@
 // sketch: the candidates are dealt into hands, and each hand selects its own rows.
 // So one block of threads ranks a hand, selects and attends, and only its partial result goes through memory.
 
-#include "argsort.cuh"
+#include "attn-channels.cuh"
+#include "attn-dense.cuh"
 #include "attn-estimate.cuh"
 #include "attn-plan.cuh"
 #include "top-k-block.cuh"
@@ -11,11 +12,11 @@
 static constexpr int ATTN_HAND_ROWS = GGML_ATTN_SKETCH_HAND*GGML_ATTN_SKETCH_BLOCK;
 static_assert(ATTN_HAND_ROWS == 2*4*ATTN_THREADS && ATTN_TEAM_HEADS == 4, "a quad has two blocks, and each of its lanes a head, then four rows");
 
-struct attn_sketch_args : attn_attend_args {
+struct attn_sketch_args : attn_pass {
     attn_candidates lists;
     attn_rows       sketches;
+    attn_rows       probes; // the queries that rank
     int             block;
-    int             n_channels;
     float           spread;
 };
 
@@ -112,7 +113,7 @@ static __device__ __forceinline__ int attn_hand_select(attn_hand & hand, const a
     const int n_group = args.grid.units.n_group;
     for (int first_head = 0; first_head < n_group; first_head += ATTN_TEAM_HEADS) {
         const attn_share          share   = {unit, first_head, min(ATTN_TEAM_HEADS, n_group - first_head), 0, 1};
-        const attn_staged_query * queries = attn_stage_queries(args.q, share, n_group, args.n_channels, args.q.n);
+        const attn_staged_query * queries = attn_stage_queries(args.probes, share, n_group, args.q.n);
 
         attn_estimates logits;
         if constexpr (head_size > 0) {
@@ -159,8 +160,8 @@ __launch_bounds__(ATTN_THREADS, ATTN_SM_BLOCKS)
 static __global__ void attn_sketch(const attn_sketch_args args) {
     __shared__ attn_hand hand;
 
-    const attn_unit unit    = args.grid.units[blockIdx.x/args.n_partials];
-    const int       index   = blockIdx.x % args.n_partials;
+    const attn_unit unit    = args.grid.units[blockIdx.x % args.grid.units.count];
+    const int       index   = blockIdx.x/args.grid.units.count;
     const bool      is_hand = index >= args.grid.n_splits;
 
     // The lists are read in three steps, each of which waits for the last, and the layer before has pushed them out of L2.
@@ -191,41 +192,44 @@ static void attn_sketch_cuda(ggml_backend_cuda_context & ctx, ggml_tensor * dst)
     const ggml_attn_params p   = attn_params(dst);
     const attn_units       all = attn_units::of(q, k);
 
-    attn_sketch_args args = {};
-    args.q          = attn_rows::of(q);
-    args.k          = attn_rows::of(k);
-    args.v          = attn_rows::of(dst->src[GGML_ATTN_SRC_V]);
-    args.mask       = attn_rows::of(dst->src[GGML_ATTN_SRC_MASK]);
-    args.sketches   = attn_rows::of(dst->src[GGML_ATTN_SRC_SUMMARIES]);
-    args.lists      = attn_candidates::of(dst);
-    args.scale      = p.scale;
-    args.block      = p.block;
-    args.n_channels = p.n_channels;
-    args.spread     = p.spread;
+    ggml_cuda_pool_alloc<float> reduced;
+
+    attn_sketch_args args = {attn_pass::of(dst), attn_candidates::of(dst), attn_rows::of(dst->src[GGML_ATTN_SRC_SUMMARIES]), {}, p.block, p.spread};
+    args.probes = p.n_channels < k->ne[0] ? attn_channels_cuda(ctx, q, p.n_channels, reduced) : args.q;
 
     // Lists of rows are mostly padding.
     args.grid          = attn_grid::of(ctx, all, all.n_group, args.lists.rows.size/4);
     args.grid.n_splits = args.lists.rows.size > 0 ? args.grid.n_splits : 0;
-    args.n_partials    = args.grid.n_splits + attn_ceil_div(args.lists.blocks.size, GGML_ATTN_SKETCH_HAND);
 
-    // Many queries go in batches.
-    const size_t n_indices = args.lists.plan_size(dst);
-    const size_t batch     = ggml_cuda_chunk_nrows(args.partials_size()*sizeof(float) + n_indices*sizeof(int32_t), all.count);
+    const int  n_parts = args.grid.n_splits + attn_ceil_div(args.lists.blocks.size, GGML_ATTN_SKETCH_HAND);
+    const bool dense   = attn_dense_pays(ctx, dst, (int64_t) args.lists.limit*p.block);
 
-    ggml_cuda_pool_alloc<float>   partials(ctx.pool(), batch*args.partials_size());
-    ggml_cuda_pool_alloc<int32_t> indices(ctx.pool());
-    if (n_indices > 0) {
-        indices.alloc(batch*n_indices);
-    }
-    args.partials = partials.get();
+    // The scratch of one unit.
+    args.n_partials = n_parts;
+    const size_t n_floats = dense ? 0 : args.partials_size();
+    const size_t n_words  = n_floats + args.lists.plan_size(dst);
 
-    for (attn_units & units = args.grid.units; units.first < all.count; units.first += batch) {
-        units.count = std::min<int64_t>(batch, all.count - units.first);
+    const auto run = [&](const attn_units & units) {
+        ggml_cuda_pool_alloc<float> scratch(ctx.pool(), std::max<size_t>(units.count*n_words, 1));
 
-        args.lists.plan(dst, units, indices.get(), ctx.stream());
-        attn_with_engine(ctx, units, args.k, args.v, [&](auto engine) {
-            engine.launch(attn_sketch<decltype(engine)>, units.count*args.n_partials, ctx.stream(), args);
-        });
+        args.grid.units = units;
+        args.n_partials = n_parts;
+        args.partials   = scratch.get();
+        args.lists.plan(dst, units, (int32_t *) scratch.get() + units.count*n_floats, ctx.stream());
+
+        const auto launch = [&](auto engine) { engine.launch(attn_sketch<decltype(engine)>, units.count*n_parts, ctx.stream(), args); };
+
+        if (dense) {
+            return attn_with_head_size(args.k.n, [&](auto d) { launch(attn_mark_engine<decltype(d)::value>()); });
+        }
+        attn_with_engine(ctx, units, args.k, args.v, launch);
         attn_merge_cuda(args, (float *) dst->data, ctx.stream());
+    };
+    const auto run_all = [&](const attn_units & units) { attn_in_batches(units, n_words*sizeof(float), run); };
+
+    if (dense) {
+        attn_dense_cuda(ctx, dst, args, nullptr, run_all);
+    } else {
+        run_all(all);
     }
 }

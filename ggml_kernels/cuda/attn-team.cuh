@@ -9,14 +9,10 @@ static constexpr int ATTN_TEAM_HEADS = 4; // of a block; each costs a thread 16 
 
 using attn_staged_query = float[ATTN_MAX_HEAD];
 
-// The first n values of a share's queries in shared memory, with zeros for all but the n_channels largest of each, and for what does not exist.
+// The first n values of a share's queries in shared memory, with zeros for what does not exist.
 // For the whole block. A barrier must come between the last read and the next call.
-static __device__ __forceinline__ const attn_staged_query * attn_stage_queries(
-        const attn_rows & q, const attn_share & share, const int n_group, const int n_channels, const int n) {
+static __device__ __forceinline__ const attn_staged_query * attn_stage_queries(const attn_rows & q, const attn_share & share, const int n_group, const int n) {
     alignas(16) __shared__ attn_staged_query staged[ATTN_TEAM_HEADS];
-
-    // As integers, since fast math takes denormals for zero. A NaN counts as infinite.
-    const auto magnitude = [](const float x) { return min(__float_as_int(x) & 0x7fffffff, 0x7f800000); };
 
     const auto row = [&](const int h) { return q.row(share.unit.i1, share.unit.i2*n_group + share.first_head + h, share.unit.i3); };
 
@@ -28,13 +24,7 @@ static __device__ __forceinline__ const attn_staged_query * attn_stage_queries(
         }
 #pragma unroll
         for (int h = 0; h < ATTN_TEAM_HEADS; ++h) {
-            int larger = 0;
-            if (n_channels < q.n && h < share.n_heads) {
-                for (int j = 0; j < q.n; ++j) {
-                    larger += magnitude(q.value(row(h), j)) + (j < c) > magnitude(x[h]);
-                }
-            }
-            staged[h][c] = larger < n_channels ? x[h] : 0.0f;
+            staged[h][c] = x[h];
         }
     }
     __syncthreads();
@@ -66,8 +56,8 @@ struct attn_team {
     }
 
     // The lane's piece of each query, as attn_stage_queries gives it.
-    __device__ __forceinline__ void load_queries(float (&queries)[heads][ATTN_PIECE], const attn_rows & q, const int n_group, const int n_channels) const {
-        const attn_staged_query * staged = attn_stage_queries(q, share, n_group, n_channels, lanes*ATTN_PIECE);
+    __device__ __forceinline__ void load_queries(float (&queries)[heads][ATTN_PIECE], const attn_rows & q, const int n_group) const {
+        const attn_staged_query * staged = attn_stage_queries(q, share, n_group, lanes*ATTN_PIECE);
 #pragma unroll
         for (int i = 0; i < heads*ATTN_PIECE; ++i) {
             queries[i/ATTN_PIECE][i % ATTN_PIECE] = staged[i/ATTN_PIECE][lane*ATTN_PIECE + i % ATTN_PIECE];

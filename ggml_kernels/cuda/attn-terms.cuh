@@ -2,28 +2,25 @@
 
 // Attention over listed rows and blocks.
 
-#include "attn-attend.cuh"
+#include "attn-marks.cuh"
 #include "attn-op.cuh"
 
 // What attn_select leaves for a unit.
 struct attn_counts {
-    int n_rows;   // that are exact in any case
-    int n_best;
+    int n_rows; // that are exact in any case
     int n_blocks;
 };
 
 // The rows of one softmax: some single ones, then whole blocks.
 struct attn_terms {
     attn_lists          rows;
-    attn_lists          blocks; // the selected ones first
-    const attn_counts * counts; // nullptr for all of `rows` and no block
+    attn_lists          blocks;
+    const attn_counts * counts; // nullptr for no block, and all of `rows` but its entries of -1
     uint3               block;  // fastdiv: the rows of one
-    bool                pooled; // the blocks that were not selected, and nothing else
 };
 
-struct attn_listed_args : attn_attend_args {
+struct attn_listed_args : attn_pass {
     attn_terms terms;
-    int        first_partial;
 };
 
 template <typename Engine>
@@ -35,23 +32,24 @@ static __global__ void attn_attend(const attn_listed_args args) {
     ggml_cuda_pdl_sync();
     ggml_cuda_pdl_lc();
 
-    const attn_counts counts = terms.counts ? terms.counts[share.unit.index] : attn_counts{terms.rows.size, 0, 0};
+    const attn_counts counts = terms.counts ? terms.counts[share.unit.index] : attn_counts{terms.rows.size, 0};
 
-    const int n_single    = terms.pooled ? 0 : counts.n_rows;
-    const int first_block = terms.pooled ? counts.n_best : 0;
-    const int n_terms     = terms.pooled ? counts.n_blocks - counts.n_best : n_single + counts.n_best*terms.block.z;
-
-    Engine::attend(args, share, args.first_partial + share.split, n_terms, [&](const int t) {
-        if (t < n_single) {
+    Engine::attend(args, share, args.first_partial + share.split, counts.n_rows + counts.n_blocks*terms.block.z, [&](const int t) {
+        if (t < counts.n_rows) {
             return args.term(share.unit, terms.rows.get(share.unit, t));
         }
-        const uint2 place = fast_div_modulo(t - n_single, terms.block);
-        return args.term(share.unit, terms.blocks.get(share.unit, first_block + place.x)*terms.block.z + place.y);
+        const uint2 place = fast_div_modulo(t - counts.n_rows, terms.block);
+        return args.term(share.unit, terms.blocks.get(share.unit, place.x)*terms.block.z + place.y);
     });
 }
 
-static void attn_attend_cuda(ggml_backend_cuda_context & ctx, const attn_listed_args & args) {
-    attn_with_engine(ctx, args.grid.units, args.k, args.v, [&](auto engine) {
-        engine.launch(attn_attend<decltype(engine)>, args.grid.blocks(), ctx.stream(), args);
-    });
+static void attn_attend_cuda(ggml_backend_cuda_context & ctx, attn_listed_args args) {
+    const auto launch = [&](auto engine) { engine.launch(attn_attend<decltype(engine)>, args.grid.blocks(), ctx.stream(), args); };
+
+    if (args.marks.words) {
+        args.grid.n_tiles = 1;
+        launch(attn_mark_engine<0>());
+    } else {
+        attn_with_engine(ctx, args.grid.units, args.k, args.v, launch);
+    }
 }

@@ -99,7 +99,7 @@ struct test_attn_transform : public test_attn_case {
 
     std::string vars() override { return VARS_TO_STR8(version, type, shape, n_queries, n_group, block, mask, pooled) + (is_small() ? ",small=1" : ""); }
 
-    bool is_small() const { return shape[0] <= 1024 && shape[1] <= 96 && n_queries <= 8; }
+    bool is_small() const { return shape[0] <= 1024 && shape[1] <= 96 && n_queries <= 40; }
 
     // many queries are likely to hold a near tie
     double max_nmse_err() override { return n_queries <= 8 ? 1e-6 : 5e-4; }
@@ -158,17 +158,18 @@ struct test_attn_transform_drawn : public test_attn_transform {
 
     static int64_t pick(std::mt19937 & rng, std::initializer_list<int64_t> choices) { return choices.begin()[rng() % choices.size()]; }
 
-    static test_attn_transform draw(std::mt19937 rng, bool sketch) {
-        const bool      refine = rng() % 4 || sketch;
+    // With `dense`, the head sizes of tensor cores, and enough queries to fill their tiles.
+    static test_attn_transform draw(std::mt19937 rng, bool sketch, bool dense) {
+        const bool      refine = rng() % 4 || sketch || dense;
         const ggml_type type   = (ggml_type) pick(rng, { GGML_TYPE_F16, GGML_TYPE_F32, refine ? GGML_TYPE_Q8_0 : GGML_TYPE_F16 });
 
-        const int64_t d      = type == GGML_TYPE_Q8_0 ? pick(rng, { 32, 96 }) : pick(rng, { 8, 24, 80 });
+        const int64_t d      = dense ? pick(rng, { 64, 64, 128, 256 }) : type == GGML_TYPE_Q8_0 ? pick(rng, { 32, 96 }) : pick(rng, { 8, 24, 80 });
         const int64_t d2     = d/pick(rng, { 1, 1, 4 });
         const int64_t block  = pick(rng, { 1, 3, 16 });
         const int64_t n2     = block*pick(rng, { 1, 3, 7 });
         const int64_t ratio  = pick(rng, { 1, 5, 12 });
         const int64_t many   = refine ? 3 : 2*ratio;
-        const int64_t n_q    = pick(rng, { 1, many });
+        const int64_t n_q    = dense ? pick(rng, { 33, 70 }) : pick(rng, { 1, many });
         const int64_t group  = pick(rng, { 1, 2, 5 });
         const bool    mask   = refine && rng() % 3;
         const bool    pooled = refine && rng() % 2 && !sketch;
@@ -176,10 +177,10 @@ struct test_attn_transform_drawn : public test_attn_transform {
         return { sketch ? "sketch" : refine ? "refine" : "pool", type, { n2*ratio, d, n2, d2 }, n_q, group, refine ? (int) block : 0, mask, pooled };
     }
 
-    test_attn_transform_drawn(int seed, bool sketch) : test_attn_transform(draw(std::mt19937(seed), sketch)), seed(seed) {
+    test_attn_transform_drawn(int seed, bool sketch, bool dense = false) : test_attn_transform(draw(std::mt19937(seed), sketch, dense)), seed(seed) {
         std::mt19937 rng(~seed);
 
-        dv        = pick(rng, { shape[1], 32, 160 });
+        dv        = dense ? shape[1] : pick(rng, { shape[1], 32, 160 });
         n_head_kv = pick(rng, { 1, 2 });
         ne3[0]    = pick(rng, { 1, 2 });
         ne3[1]    = pick(rng, { 1, ne3[0] });
@@ -293,5 +294,8 @@ static const bool attn_cases_added = add_patch_cases([](test_case_list & cases) 
 
     for (int seed = 0; seed < 180; ++seed) {
         cases.emplace_back(new test_attn_transform_drawn(seed, /*sketch =*/ seed >= 120));
+    }
+    for (int seed = 180; seed < 220; ++seed) {
+        cases.emplace_back(new test_attn_transform_drawn(seed, /*sketch =*/ seed >= 208, /*dense =*/ true));
     }
 });

@@ -14,7 +14,7 @@ from . import library
 @pytest.mark.parametrize(
     ("sources", "cases", "warp_size", "fewest"),
     [
-        (library.ATTN, Selection("ATTN_SUMMARIZE,ATTN_TRANSFORM"), 32, 425),
+        (library.ATTN, Selection("ATTN_SUMMARIZE,ATTN_TRANSFORM"), 32, 465),
         (library.ATTN, Selection("ATTN_SUMMARIZE,ATTN_TRANSFORM", "small=1"), 64, 120),
         (library.FATTN, Selection("FATTN_SPLIT", "d=(64|128|256),"), 32, 39),
     ],

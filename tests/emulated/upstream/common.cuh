@@ -104,6 +104,9 @@ template <typename T>
 T atomicAdd(T * p, T x) { return (*p += x) - x; }
 
 template <typename T>
+T atomicOr(T * p, T x) { return std::exchange(*p, *p | x); }
+
+template <typename T>
 T atomicMax(T * p, T x) { return std::exchange(*p, max(*p, x)); }
 
 // The same range as the real one, which adds two 32-bit numbers.
@@ -175,6 +178,8 @@ T warp_prefix_inclusive_sum(T x) { static_assert(width == EMULATED_WARP_SIZE); r
 inline int ggml_cuda_any(int x) { return emulated_sum<int>(x != 0, 0, EMULATED_WARP_SIZE); }
 
 using cudaStream_t = void *;
+
+inline void cudaMemsetAsync(void * data, int byte, size_t size, cudaStream_t) { memset(data, byte, size); }
 
 struct ggml_backend_cuda_context {
     int device = 0;
