@@ -32,9 +32,14 @@ def find() -> Path:
     return Path(found)
 
 
+def instrumented(series: Series) -> tuple[str, ...]:
+    """Parts of the names of the kernels that the tools look at."""
+    return tuple(name for patch in series.patches for name in (*patch.kernels, *patch.shared_kernels))
+
+
 def add(pool: Pool, program: Path, series: Series, patches: Sequence[Patch], arm: Arm) -> None:
     """Add each tool for each patch with kernels and cases, and a trace to show that the tools had those to look at."""
-    filters = [word for patch in series.patches for name in patch.kernels for word in ("--kernel-name", f"kns={name}")]
+    filters = [word for name in instrumented(series) for word in ("--kernel-name", f"kns={name}")]
     for patch in patches:
         if not (patch.kernels and patch.ops):
             continue

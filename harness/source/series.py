@@ -55,6 +55,7 @@ class Patch:
     tests: tuple[Selection, ...] = ()
     faults: tuple[Selection, ...] = ()
     references: tuple[str, ...] = ()
+    shared_kernels: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)

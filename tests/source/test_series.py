@@ -1,6 +1,9 @@
+import re
+
 import pytest
 
 from harness import paths
+from harness.check import sanitizer
 from harness.errors import UserError
 from harness.source import series, tree
 
@@ -89,3 +92,11 @@ def test_every_file_of_the_real_series_has_an_owner():
     owned = {real.source_path(file) for patch in real.patches for file in patch.files}
     assert {path for path in paths.data("ggml_kernels").rglob("*") if path.is_file()} == owned
     assert set(paths.data("patches").glob("*.patch")) == set(map(real.patch_path, real.patches))
+
+
+def test_every_kernel_of_the_real_series_is_named_for_the_sanitizers():
+    named = sanitizer.instrumented(series.load(drafts="all"))
+    sources = "".join(path.read_text(encoding="utf-8") for path in paths.data("ggml_kernels").glob("cuda/*"))
+    defined = re.findall(r"__global__ void (\w+)", sources)
+    assert len(defined) >= len(named)
+    assert [kernel for kernel in defined if not kernel.startswith(named)] == []
