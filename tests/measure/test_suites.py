@@ -82,6 +82,7 @@ def test_each_context_has_a_process_and_a_lossy_row_says_so():
         ["8b tg64 at 32768 q8_0"],
         ["8b tg64 at 32768 unified q8_0"],
         ["8b tg64 at 32768 f16, lossy 1/8"],
+        ["8b tg64 at 32768 q8_0, lossy 1/8"],
     ]
 
 
