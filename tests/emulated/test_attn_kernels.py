@@ -15,7 +15,7 @@ from . import library
     ("sources", "cases", "warp_size", "fewest"),
     [
         (library.ATTN, Selection("ATTN_SUMMARIZE,ATTN_TRANSFORM"), 32, 465),
-        (library.ATTN, Selection("ATTN_SUMMARIZE,ATTN_TRANSFORM", "small=1"), 64, 120),
+        (library.ATTN, Selection("ATTN_SUMMARIZE,ATTN_TRANSFORM", "small=1"), 64, 250),
         (library.FATTN, Selection("FATTN_SPLIT", "d=(64|128|256),"), 32, 39),
     ],
     ids=["transformed-32", "transformed-64", "exact"],
