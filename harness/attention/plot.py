@@ -5,6 +5,7 @@ from pathlib import Path
 from matplotlib import rc_context
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
+from matplotlib.ticker import LogLocator
 
 from harness import paths
 from harness.attention import report
@@ -39,6 +40,9 @@ def write(result: Result, folder: Path) -> list[Path]:
         axes.axhline(1 - result.threshold, color="black", linewidth=0.8, linestyle="--")
         axes.set(title=str(shape), xscale="log", xlabel="Latency, ms")
         axes.set_yscale("symlog", linthresh=_LINEAR_BELOW, linscale=0.5)
+        # A panel often spans less than a decade, and may hold no power of ten.
+        axes.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
+        axes.xaxis.set_major_formatter("{x:g}")
         axes.tick_params(axis="x", which="minor", labelbottom=False)
         axes.grid(alpha=0.3)
     first = panels[shapes[0]]
