@@ -114,14 +114,19 @@ class Experiment:
 
     def _prove(self, jobs: list[Job]) -> None:
         """Trace every row in every arm but the stock one, which holds none of our kernels."""
-        tasks = []
+        together: list[tuple[Job, Arm]] = []
+        alone: list[tuple[Job, Arm]] = []
         for arm in (arm for arm in self._lineup.all if arm.name != STOCK):
             for job in jobs:
                 names = [row.name for row in job.rows if self._lacks_proof(row, arm)]
                 groups = [{name} for name in names] if job.tests else [set(names)]
-                tasks += [(job.keeping(group), arm) for group in groups if group]
+                for part in (job.keeping(group) for group in groups if group):
+                    # A long context's KV cache can be many times the size of its model.
+                    (alone if any(row.test.context for row in part.tests) else together).append((part, arm))
         with _threads(self._traces_at_once()) as pool:
-            list(pool.map(lambda task: self._trace(*task), tasks))
+            list(pool.map(lambda task: self._trace(*task), together))
+        for task in alone:
+            self._trace(*task)
 
     def _lacks_proof(self, row: OpRow | ModelRow, arm: Arm) -> bool:
         return arm in self._lineup.of(row) and self._records[row.name].unproven.get(arm.name) != []

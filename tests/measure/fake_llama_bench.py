@@ -3,6 +3,7 @@
 behaviour.json, beside the program, says how it acts. Each timed call appends its toggles to calls.log.
 """
 
+import fcntl
 import json
 import os
 import sys
@@ -15,6 +16,14 @@ prompt, generated, repetitions = (int(sys.argv[sys.argv.index(flag) + 1]) for fl
 off = [patch for patch in ("fwht", "matvec", "prep") if os.environ.get(f"GGML_CUDA_{patch.upper()}_LEGACY") == "1"]
 on = {"fwht", "matvec", "prep"} - set(off) - ({"prep"} if "fwht" in off else set())
 on = on - set(behaviour.get("never", [])) | set(behaviour.get("always", []))
+
+if behaviour.get("room_for_one_cache") and "-d" in sys.argv:
+    memory = (folder / "memory").open("w")
+    try:
+        fcntl.flock(memory, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        sys.exit("cudaMalloc failed: out of memory")
+    time.sleep(0.2)
 
 if trace := os.environ.get("GGML_KERNELS_TRACE"):
     kernels = {"fwht": "fwht_rows<512, float>", "matvec": "matvec_2bit<(ggml_type)42>", "prep": "prep_activations<1>"}

@@ -1,12 +1,13 @@
 """The A/B on a scripted GPU: it must be able to fail."""
 
 import os
+from dataclasses import replace
 
 import pytest
 
 from harness.check.runner import CheckResult
 from harness.errors import CheckFailed
-from harness.measure import limits
+from harness.measure import limits, monitor
 from harness.report.analysis import findings
 
 GAINS = {"fwht": 1.1, "matvec": 1.5, "prep": 1.2}
@@ -64,6 +65,16 @@ def test_a_toggle_that_does_nothing_fails(rig, fault, reason):
     assert rig.ab("--rows", "tg", "--samples", "2") == 1
     assert verdicts(rig) == {"unproven"}
     assert reason in rig.out
+
+
+def test_long_contexts_are_traced_one_at_a_time(rig, bench, monkeypatch):
+    suite = '[[model]]\nmodels = ["tiny"]\ntests = ["tg8"]\ncontexts = [{ depth = 131072 }]\n'
+    (bench / "deep.toml").write_text(f"samples = 2\n{suite}")
+    idle = replace(monitor.snapshot(), free_memory=80 << 30, exclusive=False)
+    monkeypatch.setattr(monitor, "snapshot", lambda: idle)
+    rig.script(room_for_one_cache=True)
+    rig.ab("--suite", "deep")
+    assert rig.result().rows[0].unproven == {"legacy": [], "patched": []}
 
 
 def test_the_callers_toggles_do_not_reach_an_arm(rig, monkeypatch):
