@@ -13,6 +13,8 @@ from harness import cli, process
 from harness.console import note
 from harness.errors import HarnessError, UserError
 
+_INTERRUPTED = 128 + signal.SIGINT
+
 
 def create_app() -> typer.Typer:
     """The `harness` command with all its subcommands."""
@@ -46,7 +48,9 @@ def main(args: list[str] | None = None) -> None:
     except OSError as error:
         note(f"error: {error.filename}: {error.strerror}" if error.filename else f"error: {error}")
         sys.exit(UserError.exit_status)
-    except SystemExit as ending:
-        if ending.code == 128 + signal.SIGINT:  # Typer's translation of KeyboardInterrupt
-            note("interrupted. Finished work is kept; run the same command to go on.")
-        raise
+    except (KeyboardInterrupt, SystemExit) as ending:
+        # Once the commands have loaded, Typer turns the first into the second.
+        if isinstance(ending, SystemExit) and ending.code != _INTERRUPTED:
+            raise
+        note("interrupted. Finished work is kept; run the same command to go on.")
+        sys.exit(_INTERRUPTED)

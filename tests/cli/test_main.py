@@ -69,6 +69,14 @@ def test_an_interrupted_build_leaves_no_child_and_no_lock(applied, tmp_path, num
     assert applied.harness("apply").returncode == 0
 
 
+def test_an_interrupt_while_the_commands_load_leaves_no_traceback():
+    code = "from harness.cli import main, attention; import signal\n"
+    code += "attention.register = lambda app: signal.raise_signal(signal.SIGINT)\nmain.main(['doctor'])"
+    ran = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=False)
+    assert ran.returncode == 130, ran.stderr
+    assert ran.stderr.startswith("interrupted")
+
+
 def test_the_wheel_works_away_from_the_checkout(tmp_path):
     root = paths.PACKAGE.parent
     subprocess.run([sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path], cwd=root, check=True)
