@@ -21,7 +21,8 @@ def report(capsys, *args):
     ("path", "status", "figure"),
     [
         (RESULTS / "h100.json", 0, "2.372x"),
-        (RESULTS / "h100-serve.json", 0, "1.535x"),
+        (RESULTS / "h100-depth.json", 0, "2.185x"),
+        (RESULTS / "h100-serve.json", 0, "1.579x"),
         (RESULTS / "h100-checks.json", 0, "endurance 2b-folded"),
         (RESULTS / "attention-eval-h100.json", 0, "0.9590"),
         (RESULTS / "attention-eval-h100-step.json", 0, "0.8375"),
