@@ -1,4 +1,4 @@
-#include "attn.cuh"
+#include "ggml-cuda/attention/attn.cuh"
 #include "preload.h"
 
 // The line on stderr shows that the CPU's op was not compared with itself.

@@ -1,6 +1,6 @@
 // Including the header of a pass registers it, as in ggml-cuda.cu.
 
-#include "fwht-rows.cuh"
-#include "gdn-step.cuh"
-#include "prep.cuh"
-#include "qkv-store.cuh"
+#include "ggml-cuda/rows/fwht-rows.cuh"
+#include "ggml-cuda/layer/gdn-step.cuh"
+#include "ggml-cuda/layer/prep.cuh"
+#include "ggml-cuda/layer/qkv-store.cuh"

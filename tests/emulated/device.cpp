@@ -1,7 +1,7 @@
 // Runs a kernel's threads as coroutines.
 // Blocks run last to first, and between two barriers the warps run one at a time in a random order, so a missing barrier shows.
 
-#include "common.cuh"
+#include "ggml-cuda/common.cuh"
 
 #include <csetjmp>
 #include <numeric>

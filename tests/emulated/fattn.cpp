@@ -1,4 +1,4 @@
-#include "fattn-split.cuh"
+#include "ggml-cuda/attention/fattn-split.cuh"
 #include "preload.h"
 
 // The line on stderr shows that the CPU's op was not compared with itself.

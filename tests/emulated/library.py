@@ -8,18 +8,19 @@ from harness.build import native
 from harness.check import rows
 
 HERE, CUDA = Path(__file__).parent, paths.data("ggml_kernels") / "cuda"
-ROWS = [HERE / "rows.cpp", *(CUDA / f"{group}-rows.cu" for group in rows.GROUPS)]
-ATTN = [HERE / "attn.cpp", CUDA / "attn.cu"]
-FATTN = [HERE / "fattn.cpp", CUDA / "fattn-split.cu"]
-PLAN = [HERE / "planned.cpp", CUDA / "plan.cu", CUDA / "graph-query.cu"]
-DECODE = [*PLAN, HERE / "decode.cpp", *(CUDA / f"{name}.cu" for name in ("fwht-rows", "prep", "gdn-step", "qkv-store"))]
+ROWS = [HERE / "rows.cpp", *(CUDA / f"rows/{group}-rows.cu" for group in rows.GROUPS)]
+ATTN = [HERE / "attn.cpp", CUDA / "attention/attn.cu"]
+FATTN = [HERE / "fattn.cpp", CUDA / "attention/fattn-split.cu"]
+PLAN = [HERE / "planned.cpp", CUDA / "plan/plan.cu", CUDA / "plan/graph-query.cu"]
+DECODE = [*PLAN, HERE / "decode.cpp", CUDA / "rows/fwht-rows.cu", *sorted(CUDA.glob("layer/*.cu"))]
 
 
 def build(cpu_build, folder, warp_size, sources):
     ggml, library = cpu_build.bin.parents[1] / "llama.cpp" / "ggml", folder / "device.so"
     flags = ["-std=c++17", "-O1", "-shared", "-fPIC", "-U_FORTIFY_SOURCE", "-fno-strict-aliasing"]
     flags += ["-fno-extern-tls-init", "-fsanitize=alignment,bounds,shift", "-fsanitize-undefined-trap-on-error"]
-    includes = (HERE / "upstream", CUDA, ggml / "include", ggml / "src", ggml / "src/ggml-cpu")
+    (folder / "ggml-cuda").symlink_to(CUDA)  # so that our files win over those of the last apply
+    includes = (HERE / "upstream", folder, ggml / "include", ggml / "src", ggml / "src/ggml-cpu")
     flags += [f"-I{include}" for include in includes]
     files = ["-x", "c++", HERE / "device.cpp", *sources, "-x", "none"]
     libraries = [f"-L{cpu_build.bin}", "-Wl,--no-as-needed", "-lggml-cpu", "-lggml-base"]

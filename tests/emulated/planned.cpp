@@ -4,8 +4,8 @@
 
 #include "ggml-backend-impl.h"
 #include "ggml-cpu.h"
-#include "plan.cuh"
-#include "q8-prepared.cuh"
+#include "ggml-cuda/plan/plan.cuh"
+#include "ggml-cuda/plan/q8-prepared.cuh"
 
 #include <dlfcn.h>
 #include <fstream>

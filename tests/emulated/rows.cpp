@@ -1,8 +1,8 @@
-#include "argmax-rows.cuh"
-#include "cumsum-rows.cuh"
+#include "ggml-cuda/rows/argmax-rows.cuh"
+#include "ggml-cuda/rows/cumsum-rows.cuh"
 #include "preload.h"
-#include "top-k-rows.cuh"
-#include "tri-rows.cuh"
+#include "ggml-cuda/rows/top-k-rows.cuh"
+#include "ggml-cuda/rows/tri-rows.cuh"
 
 #define EMULATE_ROWS(op) EMULATE(op, GGML_ASSERT(ggml_cuda_##op##_rows(ctx, dst)))
 

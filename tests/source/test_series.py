@@ -96,7 +96,7 @@ def test_every_file_of_the_real_series_has_an_owner():
 
 def test_every_kernel_of_the_real_series_is_named_for_the_sanitizers():
     named = sanitizer.instrumented(series.load(drafts="all"))
-    sources = "".join(path.read_text(encoding="utf-8") for path in paths.data("ggml_kernels").glob("cuda/*"))
+    sources = "".join(path.read_text(encoding="utf-8") for path in paths.data("ggml_kernels").glob("cuda/**/*.cu*"))
     defined = re.findall(r"__global__ void (\w+)", sources)
     assert len(defined) >= len(named)
     assert [kernel for kernel in defined if not kernel.startswith(named)] == []

@@ -1,0 +1,41 @@
+#pragma once
+
+// Four consecutive values as a float4.
+
+#include "ggml-cuda/common.cuh"
+#include "ggml-cuda/convert.cuh"
+
+// p must be aligned to the size of the four.
+template <typename T>
+static __device__ __forceinline__ float4 vec4_load(const T * p) {
+    struct alignas(4*sizeof(T)) four { T v[4]; };
+    const four f = *(const four *) p;
+    return make_float4(ggml_cuda_cast<float>(f.v[0]), ggml_cuda_cast<float>(f.v[1]), ggml_cuda_cast<float>(f.v[2]), ggml_cuda_cast<float>(f.v[3]));
+}
+
+static __device__ __forceinline__ float4 vec4_of(const float a) {
+    return make_float4(a, a, a, a);
+}
+
+static __device__ __forceinline__ float4 vec4_mul(const float4 a, const float4 b) {
+    return make_float4(a.x*b.x, a.y*b.y, a.z*b.z, a.w*b.w);
+}
+
+static __device__ __forceinline__ float4 vec4_mul(const float4 a, const float b) {
+    return vec4_mul(a, vec4_of(b));
+}
+
+static __device__ __forceinline__ float4 vec4_fma(const float4 a, const float4 b, const float4 c) {
+    return make_float4(a.x*b.x + c.x, a.y*b.y + c.y, a.z*b.z + c.z, a.w*b.w + c.w);
+}
+
+static __device__ __forceinline__ float vec4_dot(const float4 a, const float4 b) {
+    return a.x*b.x + a.y*b.y + a.z*b.z + a.w*b.w;
+}
+
+static __device__ __forceinline__ void vec4_unpack(float * v, const float4 a) {
+    v[0] = a.x;
+    v[1] = a.y;
+    v[2] = a.z;
+    v[3] = a.w;
+}

@@ -1,0 +1,291 @@
+#include "gdn-step.cuh"
+
+#include "gdn-step-kernel.cuh"
+#include "ggml-cuda/mmvf.cuh"
+#include "ggml-cuda/device/share-sm.cuh"
+#include "ggml-cuda/device/toggle.cuh"
+
+// The nodes of a layer from the projections to the new state, as llm_build_delta_net_base builds them.
+struct gdn_layer {
+    ggml_cuda_tensors nodes;
+
+    const ggml_tensor * gdn;
+    const ggml_tensor * norm[2];  // of q and k
+    const ggml_tensor * scale[2];
+    const ggml_tensor * silu;
+    const ggml_tensor * conv;
+    const ggml_tensor * window;   // the CONCAT of the old convolution state and the token
+    const ggml_tensor * conv_get;
+    const ggml_tensor * state_get;
+    const ggml_tensor * decay;    // a*softplus(alpha + dt_bias)
+    const ggml_tensor * biased;
+    const ggml_tensor * sigmoid;
+
+    const ggml_tensor * qkv()   const { return window->src[1]; }
+    const ggml_tensor * alpha() const { return biased->src[0]; }
+    const ggml_tensor * beta()  const { return sigmoid->src[0]; }
+};
+
+// Matches the ops alone, which do not depend on the batch size.
+static std::optional<gdn_layer> gdn_step_walk(const ggml_tensor * gdn) {
+    gdn_layer l = {};
+
+    const auto is = [&](const ggml_tensor * & slot, const ggml_tensor * t, const ggml_op op) {
+        slot = t;
+        l.nodes.push_back(t);
+        return t->op == op && t->type == GGML_TYPE_F32;
+    };
+    const auto is_unary = [&](const ggml_tensor * & slot, const ggml_tensor * t, const ggml_unary_op op) {
+        return is(slot, t, GGML_OP_UNARY) && ggml_cuda_is_unary(t, op);
+    };
+    const auto is_norm = [&](const int i) {
+        return is(l.scale[i], gdn->src[i], GGML_OP_SCALE) && is(l.norm[i], l.scale[i]->src[0], GGML_OP_RMS_NORM) && l.norm[i]->src[0]->view_src == l.silu;
+    };
+
+    const ggml_tensor * softplus;
+    const bool found =
+        is(l.gdn, gdn, GGML_OP_GATED_DELTA_NET) && gdn->src[2]->ne[0] == GDN_STEP_HEAD && gdn->src[3]->ne[0] == 1 && ggml_get_op_params_i32(gdn, 0) == 1 &&
+        is_unary(l.silu, ggml_cuda_skip_views(gdn->src[2]), GGML_UNARY_OP_SILU) && is_norm(0) && is_norm(1) &&
+        is(l.conv, l.silu->src[0], GGML_OP_SSM_CONV) && l.conv->src[1]->ne[0] == GDN_STEP_TAPS &&
+        is(l.window, l.conv->src[0], GGML_OP_CONCAT) && ggml_get_op_params_i32(l.window, 0) == 0 &&
+        is(l.conv_get, ggml_cuda_skip_views(l.window->src[0]), GGML_OP_GET_ROWS) &&
+        is(l.state_get, ggml_cuda_skip_views(gdn->src[5]), GGML_OP_GET_ROWS) &&
+        is(l.decay, ggml_cuda_skip_reshapes(gdn->src[3]), GGML_OP_MUL) &&
+        is_unary(softplus, l.decay->src[0], GGML_UNARY_OP_SOFTPLUS) &&
+        is(l.biased, softplus->src[0], GGML_OP_ADD) &&
+        is_unary(l.sigmoid, ggml_cuda_skip_reshapes(gdn->src[4]), GGML_UNARY_OP_SIGMOID);
+
+    return found ? std::optional(l) : std::nullopt;
+}
+
+// The MUL_MAT that t is a view of, if its weights are F32 or BF16. Those in F16 stay with mul_mat_vec_f, which sums them in F16.
+static const ggml_tensor * gdn_step_projection(const ggml_tensor * t) {
+    const ggml_tensor * mul_mat = ggml_cuda_skip_views(t);
+    if (mul_mat->op != GGML_OP_MUL_MAT || ggml_get_op_params_i32(mul_mat, 1) != GGML_HINT_NONE) {
+        return nullptr;
+    }
+    const ggml_tensor * w = mul_mat->src[0];
+    const bool is_float = w->type == GGML_TYPE_F32 || w->type == GGML_TYPE_BF16;
+    return is_float && ggml_is_matrix(w) && ggml_is_contiguous(w) && w->ne[0] % 4 == 0 && ggml_cuda_is_packed_f32(mul_mat->src[1]) ? mul_mat : nullptr;
+}
+
+// The stride between the sequences of t, if it is n consecutive floats for each of n_seqs.
+static std::optional<int64_t> gdn_step_stride(const ggml_tensor * t, const int64_t n, const int64_t n_seqs) {
+    std::vector<std::pair<int64_t, size_t>> dims;
+    for (int d = 0; d < GGML_MAX_DIMS; ++d) {
+        if (t->ne[d] > 1) {
+            dims.emplace_back(t->ne[d], t->nb[d]);
+        }
+    }
+    if (t->type != GGML_TYPE_F32 || dims.size() != (n_seqs > 1 ? 2u : 1u) || dims[0] != std::pair(n, sizeof(float)) || ggml_nelements(t) != n*n_seqs) {
+        return std::nullopt;
+    }
+    return n_seqs > 1 ? dims[1].second / sizeof(float) : n;
+}
+
+// Describes the input t of a gate. With nodes, its projection is added to them if the kernel can compute it.
+static bool gdn_step_describe_gate(const ggml_cuda_plan & plan, const ggml_tensor * t, const gdn_step_args & args, ggml_cuda_tensors * nodes, gdn_step_gate & gate) {
+    const auto stride = gdn_step_stride(t, args.v_heads, args.n_seqs);
+    if (!stride) {
+        return false;
+    }
+    gate = {(const float *) t->data, *stride, nullptr, 0, GGML_TYPE_F32, 0};
+
+    const ggml_tensor * mul_mat = nodes ? gdn_step_projection(t) : nullptr;
+
+    // With more columns the backend uses tensor cores, which round the input. Those products stay with it, to keep its results.
+    if (!mul_mat || !ggml_cuda_should_use_mmvf(mul_mat->src[0], plan.device().cc, plan.device().warp_size, args.n_seqs)) {
+        return true;
+    }
+    const ggml_tensor * w   = mul_mat->src[0];
+    const ggml_tensor * x   = mul_mat->src[1];
+    const int64_t       row = t->view_offs / sizeof(float);
+
+    if (ggml_nrows(x) == args.n_seqs && row + args.v_heads <= w->ne[1] && (args.n_seqs == 1 || *stride == w->ne[1]) &&
+            ((uintptr_t) w->data | (uintptr_t) x->data) % sizeof(float4) == 0) {
+        gate = {(const float *) x->data, x->ne[0], (const char *) w->data + row*w->nb[1], (int64_t) w->nb[1], w->type, (int) w->ne[0]};
+        if (!ggml_cuda_contains(*nodes, mul_mat)) {
+            nodes->push_back(mul_mat);
+        }
+    }
+    return true;
+}
+
+// Describes a state that get gathers from a cache, that view hands to the layer, and that cpy writes back to consecutive cells.
+static bool gdn_step_describe_cache(const ggml_tensor * get, const ggml_tensor * view, const ggml_tensor * cpy, const int64_t size, const int n_seqs,
+        gdn_step_cache & cache) {
+    const ggml_tensor * cells = get->src[0];
+    const ggml_tensor * ids   = get->src[1];
+
+    if (!ggml_cuda_is_packed_f32(cells) || !ggml_is_matrix(cells) || cells->ne[0] != size || (uintptr_t) cells->data % sizeof(float4) != 0 ||
+            !ggml_is_vector(ids) || !ggml_is_contiguous(ids) || !ggml_is_contiguous(view) || view->data != get->data ||
+            !ggml_cuda_is_packed_f32(cpy) || ggml_nelements(cpy) != size*n_seqs) {
+        return false;
+    }
+    const int64_t offset = (const char *) cpy->data - (const char *) cells->data;
+    cache = {(float *) cells->data, (const int32_t *) ids->data, size, (int) (offset / (int64_t) cells->nb[1])};
+    return offset >= 0 && offset % cells->nb[1] == 0 && cache.first + n_seqs <= cells->ne[1];
+}
+
+// The one CPY among the readers of t, or nullptr.
+static const ggml_tensor * gdn_step_copy_of(const ggml_cuda_graph_query & graph, const ggml_tensor * t, const int i) {
+    const int  position = graph.find(t, i);
+    const auto readers  = position < 0 ? std::nullopt : graph.readers(position);
+
+    ggml_cuda_tensors copies;
+    for (const int j : readers.value_or(std::vector<int>())) {
+        if (graph.node(j)->op == GGML_OP_CPY && graph.node(j)->src[0]->view_src == t) {
+            copies.push_back(graph.node(j));
+        }
+    }
+    return copies.size() == 1 ? copies[0] : nullptr;
+}
+
+// The op's result is the output followed by the new state. The second part is not written, so only its copy may read it.
+static bool gdn_step_state_is_private(const ggml_cuda_plan & plan, const int i, const ggml_tensor * state_cpy, const size_t nbytes_output) {
+    const ggml_tensor *    gdn     = plan.node(i);
+    const std::vector<int> readers = *plan.readers(i);
+
+    for (const int j : readers) {
+        for (const ggml_tensor * src : plan.node(j)->src) {
+            if (src && ggml_cuda_skip_views(src) == gdn && plan.node(j) != state_cpy && src->view_offs + ggml_nbytes(src) > nbytes_output) {
+                return false;
+            }
+        }
+    }
+    return state_cpy->src[0]->view_offs == nbytes_output && ggml_is_contiguous(state_cpy->src[0]);
+}
+
+// Whether q, k and v lie one after the other in the output of the convolution.
+static bool gdn_step_splits_channels(const gdn_layer & l, const gdn_step_args & args) {
+    size_t offset = 0;
+    for (const ggml_tensor * t : {l.norm[0]->src[0], l.norm[1]->src[0], l.gdn->src[2]}) {
+        if (t->view_offs != offset || t->ne[0] != GDN_STEP_HEAD || t->ne[3] != args.n_seqs || t->nb[0] != sizeof(float) ||
+                t->nb[1] != GDN_STEP_HEAD*sizeof(float) || (args.n_seqs > 1 && t->nb[3] != args.channels*sizeof(float))) {
+            return false;
+        }
+        offset += t->ne[1]*t->nb[1];
+    }
+    return offset == args.channels*sizeof(float) && l.norm[1]->ne[1] == args.k_heads;
+}
+
+// Whether cpy saves the window without its oldest value.
+static bool gdn_step_shifts_window(const ggml_tensor * cpy, const ggml_tensor * window) {
+    const ggml_tensor * last = cpy->src[0];
+    return window->ne[0] == GDN_STEP_TAPS && last->view_offs == sizeof(float) && last->ne[0] == GDN_STEP_TAPS - 1 &&
+           last->ne[1] == window->ne[1] && last->ne[2] == window->ne[2] && std::equal(last->nb, last->nb + 3, window->nb);
+}
+
+template <int max_seqs = 1>
+static void gdn_step_cuda(const gdn_step_args & args, cudaStream_t stream) {
+    if constexpr (max_seqs < GDN_STEP_MAX_SEQS) {
+        if (args.n_seqs > max_seqs) {
+            return gdn_step_cuda<2*max_seqs>(args, stream);
+        }
+    }
+    const int conv_blocks  = (args.channels + GDN_STEP_THREADS - 1) / GDN_STEP_THREADS + 2*args.v_heads*args.n_seqs;
+    const int state_blocks = args.v_heads*GDN_STEP_HEAD / (gdn_step_rows(max_seqs) * GDN_STEP_THREADS/WARP_SIZE);
+
+    ggml_cuda_share_sm(gdn_step_conv<max_seqs>);
+    ggml_cuda_share_sm(gdn_step_state<max_seqs>);
+    ggml_cuda_kernel_launch(gdn_step_conv<max_seqs>,  {dim3(conv_blocks),  dim3(GDN_STEP_THREADS), 0, stream}, args);
+    ggml_cuda_kernel_launch(gdn_step_state<max_seqs>, {dim3(state_blocks), dim3(GDN_STEP_THREADS), 0, stream}, args);
+}
+
+static bool gdn_step_claim(ggml_cuda_plan & plan, const int i, const gdn_layer & l, const bool with_projections) {
+    const ggml_tensor * v         = l.gdn->src[2];
+    const ggml_tensor * taps      = l.conv->src[1];
+    const ggml_tensor * dt_bias   = l.biased->src[1];
+    const ggml_tensor * a         = l.decay->src[1];
+    const ggml_tensor * conv_cpy  = gdn_step_copy_of(plan, l.window, i);
+    const ggml_tensor * state_cpy = gdn_step_copy_of(plan, l.gdn, i);
+
+    gdn_step_args args = {};
+    args.n_seqs   = v->ne[3];
+    args.k_heads  = l.norm[0]->ne[1];
+    args.v_heads  = v->ne[1];
+    args.channels = taps->ne[1];
+
+    const auto per_head = [&](const ggml_tensor * t) { return ggml_cuda_is_packed_f32(t) && ggml_is_vector(t) && t->ne[0] == args.v_heads; };
+    const auto stride_qkv = gdn_step_stride(l.qkv(), args.channels, args.n_seqs);
+
+    ggml_cuda_fusion fusion;
+    fusion.nodes = l.nodes;
+    ggml_cuda_tensors * projections = with_projections ? &fusion.nodes : nullptr;
+
+    const int64_t output_size = args.v_heads*GDN_STEP_HEAD;
+    if (!conv_cpy || !state_cpy || !stride_qkv || l.qkv()->ne[0] != 1 || !per_head(dt_bias) || !per_head(a) ||
+            !ggml_cuda_is_packed_f32(taps) || (uintptr_t) taps->data % sizeof(float4) != 0 ||
+            ggml_get_op_params_f32(l.scale[0], 1) != 0.0f || ggml_get_op_params_f32(l.scale[1], 1) != 0.0f ||
+            !gdn_step_splits_channels(l, args) || !gdn_step_shifts_window(conv_cpy, l.window) ||
+            !gdn_step_state_is_private(plan, i, state_cpy, output_size*args.n_seqs*sizeof(float)) ||
+            !gdn_step_describe_cache(l.conv_get,  l.window->src[0], conv_cpy,  args.channels*(GDN_STEP_TAPS - 1), args.n_seqs, args.conv) ||
+            !gdn_step_describe_cache(l.state_get, l.gdn->src[5],    state_cpy, output_size*GDN_STEP_HEAD,         args.n_seqs, args.state) ||
+            !gdn_step_describe_gate(plan, l.alpha(), args, projections, args.alpha) ||
+            !gdn_step_describe_gate(plan, l.beta(),  args, projections, args.beta)) {
+        return false;
+    }
+
+    args.qkv        = (const float *) l.qkv()->data;
+    args.stride_qkv = *stride_qkv;
+    args.taps       = (const float *) taps->data;
+    args.dt_bias    = (const float *) dt_bias->data;
+    args.a          = (const float *) a->data;
+    args.dst        = (float *) l.gdn->data;
+    for (int k = 0; k < 2; ++k) {
+        args.eps[k]   = ggml_get_op_params_f32(l.norm[k], 0);
+        args.scale[k] = ggml_get_op_params_f32(l.scale[k], 0);
+    }
+
+    fusion.nodes.insert(fusion.nodes.end(), {conv_cpy, state_cpy});
+    fusion.inputs  = {l.qkv(), taps, dt_bias, a};
+    fusion.outputs = {l.gdn, conv_cpy, state_cpy};
+
+    // The output is written by the second kernel, which reads only the state and its ids from the graph.
+    fusion.may_alias = [&](const ggml_tensor * output, const ggml_tensor * input) {
+        if (output == l.gdn) {
+            return input != l.state_get->src[0] && input != l.state_get->src[1];
+        }
+        return input == output->src[1] || input == (output == conv_cpy ? l.conv_get : l.state_get)->src[0];
+    };
+    fusion.launch = [=](ggml_backend_cuda_context & ctx) mutable {
+        ggml_cuda_pool_alloc<float> mixed(ctx.pool(), args.n_seqs*args.stride_mixed());
+        args.mixed = mixed.get();
+        gdn_step_cuda(args, ctx.stream());
+    };
+    return plan.claim(i, std::move(fusion)) >= 0;
+}
+
+static void gdn_step_match(ggml_cuda_plan & plan, const int i) {
+    const ggml_tensor * v = plan.node(i)->src[2];
+    if (v->ne[2] != 1 || v->ne[3] > GDN_STEP_MAX_SEQS) {
+        return;
+    }
+    if (const auto layer = gdn_step_walk(plan.node(i)); layer && !gdn_step_claim(plan, i, *layer, true)) {
+        gdn_step_claim(plan, i, *layer, false);
+    }
+}
+
+// The inputs are read when the last node runs. Whether those of a gate are its own or its projection's depends on the batch size.
+static void gdn_step_arrange(const ggml_cuda_graph_layout & graph, const int i) {
+    const auto layer = gdn_step_walk(graph.node(i));
+    if (!layer) {
+        return;
+    }
+    graph.keep_alive(layer->qkv(), i);
+    for (const ggml_tensor * gate : {layer->alpha(), layer->beta()}) {
+        graph.keep_alive(gate, i);
+        if (const ggml_tensor * projection = gdn_step_projection(gate)) {
+            graph.keep_alive(projection->src[1], i);
+        }
+    }
+}
+
+static bool gdn_step_enabled() {
+    static const bool enabled = !ggml_cuda_legacy("GGML_CUDA_GDN_LEGACY");
+    return enabled;
+}
+
+ggml_cuda_pass ggml_cuda_gdn_step_pass() {
+    return {GGML_CUDA_PASS_LAYER, GGML_OP_GATED_DELTA_NET, gdn_step_enabled, gdn_step_match, gdn_step_arrange};
+}
