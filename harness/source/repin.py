@@ -42,7 +42,8 @@ def _drop_what_upstream_has(document: tomlkit.TOMLDocument, outcomes: dict[str, 
                 document["patch"] = []
             continue
         for file in outcome.taken:
-            entry["files"].remove(file)
+            if file in entry["files"]:  # else a pattern names it
+                entry["files"].remove(file)
         if (needed := still_needed(outcome.patch.depends)) != list(outcome.patch.depends):
             entry["depends"] = list(dict.fromkeys(needed))
 

@@ -163,7 +163,21 @@ def _extended(series: Series, document: dict[str, Any]) -> Series:
     patches = _value(tuple[Patch, ...], document.get("patch", []), "[[patch]]")
     series = replace(series, folders=series.folders | folders, patches=series.patches + patches)
     _validate(series)
+    series = replace(series, patches=tuple(_expanded(series, patch) for patch in series.patches))
+    _require_unique(series)
     return series
+
+
+def _expanded(series: Series, patch: Patch) -> Patch:
+    """The patch with each pattern among its `files` replaced by the files that it matches."""
+    root = series.source_path("")
+    files = [file for file in patch.files if "*" not in file]
+    for pattern in (file for file in patch.files if "*" in file):
+        matches = sorted(path.relative_to(root).as_posix() for path in root.glob(pattern) if path.is_file())
+        if not matches:
+            raise ValueError(f"the pattern {pattern!r} of patch {patch.name!r} matches no file")
+        files += [file for file in matches if file not in files]
+    return replace(patch, files=tuple(files))
 
 
 def _require_keys(table: dict[str, Any], where: str, *, required: set[str], optional: set[str]) -> None:
@@ -216,6 +230,9 @@ def _validate(series: Series) -> None:
             if folder not in series.folders or not rest or not _stays_inside(file):
                 raise ValueError(f"the file {file!r} of patch {patch.name!r} is not inside one of [folders]")
         earlier.add(patch.name)
+
+
+def _require_unique(series: Series) -> None:
     owned = {
         "patch": [patch.name for patch in series.patches],
         "toggle": [patch.toggle for patch in series.patches if patch.toggle],

@@ -46,6 +46,8 @@ def test_the_digest_follows_every_file(miniature):
         ("TWO_LEGACY", "ONE_LEGACY", "toggle 'ONE_LEGACY' is listed twice"),
         ("c/two.c", "c/one.c", "file 'c/one.c' is listed twice"),
         ("c/two.c", "cuda/two.c", "not inside one of"),
+        ("c/two.c", "c/three*", "matches no file"),
+        ("c/two.c", "c/*.c", "'c/one.c' is listed twice"),
         ("c/two.c", "c/../../two.c", "not inside one of"),
         ('["base"]', '["two"]', "does not come before it"),
         ('["base"]', '"base"', "must be a list"),

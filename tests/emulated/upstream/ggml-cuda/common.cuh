@@ -34,18 +34,7 @@ inline bool ampere_mma_available(int) { return EMULATED_WARP_SIZE == WARP_SIZE; 
 #define NO_DEVICE_CODE GGML_ABORT("no device code")
 #define CUDA_CHECK(call) call
 
-enum cudaFuncAttribute { cudaFuncAttributeMaxDynamicSharedMemorySize, cudaFuncAttributePreferredSharedMemoryCarveout };
-enum { cudaSharedmemCarveoutMaxShared };
-
-inline int    ggml_cuda_get_device() { return 0; }
-inline size_t emulated_shared_limit = 46*1024;
-
-template <typename Kernel>
-void cudaFuncSetAttribute(Kernel, cudaFuncAttribute attribute, size_t value) {
-    emulated_shared_limit = std::max(emulated_shared_limit, attribute == cudaFuncAttributeMaxDynamicSharedMemorySize ? value : 0);
-}
-
-#define CUDA_SET_SHARED_MEMORY_LIMIT(kernel, nbytes) cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, nbytes)
+#include "../emulated-runtime.h"
 
 struct dim3 {
     unsigned x, y, z;
@@ -66,7 +55,7 @@ inline uint4  make_uint4(uint32_t x, uint32_t y, uint32_t z, uint32_t w) { retur
 using std::max;
 using std::min;
 
-inline float rsqrtf(float x) { return 1.0f/sqrtf(x); }
+#include "../emulated-math.h"
 
 inline int   __float_as_int(float x) { return __builtin_bit_cast(int, x); }
 inline float __int_as_float(int x)   { return __builtin_bit_cast(float, x); }
@@ -100,14 +89,7 @@ inline uint32_t __byte_perm(uint32_t x, uint32_t y, uint32_t selectors) {
 inline int __popc(uint32_t x) { return __builtin_popcount(x); }
 inline int __ffs(uint32_t x)  { return __builtin_ffs(x); }
 
-template <typename T>
-T atomicAdd(T * p, T x) { return (*p += x) - x; }
-
-template <typename T>
-T atomicOr(T * p, T x) { return std::exchange(*p, *p | x); }
-
-template <typename T>
-T atomicMax(T * p, T x) { return std::exchange(*p, max(*p, x)); }
+#include "../emulated-atomics.h"
 
 // The same range as the real one, which adds two 32-bit numbers.
 inline uint3    init_fastdiv_values(uint32_t d) { return {0, 0, d}; }

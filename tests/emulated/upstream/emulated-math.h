@@ -1,0 +1,5 @@
+#pragma once
+
+// CUDA's math functions. common.cuh includes this.
+
+inline float rsqrtf(float x) { return 1.0f/sqrtf(x); }
