@@ -1,4 +1,4 @@
-#include "ggml-cuda/attention/attn.cuh"
+#include "ggml-cuda/attention/ladder/attn.cuh"
 #include "preload.h"
 
 // The line on stderr shows that the CPU's op was not compared with itself.

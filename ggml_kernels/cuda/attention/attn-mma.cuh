@@ -7,9 +7,10 @@
 // The order of the channels in a product is free, so a lane works on whole pieces of a row, and nothing is transposed in memory.
 
 #include "attn-partials.cuh"
+#include "ggml-cuda/device/copy-async.cuh"
 #include "ggml-cuda/cp-async.cuh"
 #include "ggml-cuda/mma.cuh"
-#include "ggml-cuda/device/share-sm.cuh"
+#include "ggml-cuda/device/launch.cuh"
 
 // Of a warp's lanes, four adjacent ones are a quad. In the products:
 using attn_mma_a = ggml_cuda_mma::tile<16, 8, half2>; // x[0] and x[2] are two pairs of row `quad`, x[1] and x[3] the same of row `quad` + 8
@@ -46,16 +47,6 @@ static __device__ __forceinline__ void attn_pairs(half2 (&x)[ATTN_PAIRS], const 
 static __device__ __forceinline__ half2 attn_split_pair(const float a, const float b, const bool rest) {
     const half2 rounded = __floats2half2_rn(a, b);
     return rest ? __floats2half2_rn(a - __low2float(rounded), b - __high2float(rounded)) : rounded;
-}
-
-// Starts a copy of 16 bytes to shared memory, of zeros unless it reads.
-static __device__ __forceinline__ void attn_copy_async(char * dst, const char * src, const bool reads) {
-#ifdef CP_ASYNC_AVAILABLE
-    asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;"
-        :: "r"(ggml_cuda_cvta_generic_to_shared(dst)), "l"(src), "r"(reads ? 16 : 0) : "memory");
-#else
-    *(uint4 *) dst = reads ? *(const uint4 *) src : uint4{};
-#endif // CP_ASYNC_AVAILABLE
 }
 
 #endif // AMPERE_MMA_AVAILABLE
@@ -133,7 +124,7 @@ struct attn_mma_engine {
 #pragma unroll
                     for (int i = 0; i < span; i += 8*16) {
                         if (const int at = i + lane % 8*16; i + 8*16 <= nbytes_row || at < skew(src) + nbytes_row) {
-                            attn_copy_async(dst + at, src - skew(src) + at, row >= 0);
+                            ggml_cuda_copy_async(dst + at, src - skew(src) + at, row >= 0);
                         }
                     }
                 };

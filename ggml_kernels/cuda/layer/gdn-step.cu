@@ -2,7 +2,7 @@
 
 #include "gdn-step-kernel.cuh"
 #include "ggml-cuda/mmvf.cuh"
-#include "ggml-cuda/device/share-sm.cuh"
+#include "ggml-cuda/device/launch.cuh"
 #include "ggml-cuda/device/toggle.cuh"
 
 // The nodes of a layer from the projections to the new state, as llm_build_delta_net_base builds them.

@@ -6,6 +6,7 @@
 //
 // The mat-vec waits for this kernel, so it is laid out for latency: four results a thread, and one barrier.
 
+#include "ggml-cuda/device/pin.cuh"
 #include "ggml-cuda/quant/q8-input.cuh"
 #include "ggml-cuda/device/vec4.cuh"
 
@@ -83,13 +84,6 @@ static __device__ __forceinline__ float prep_sum_squares(const float * row, cons
     return sum;
 }
 
-// Keeps the compiler from moving the computation of x further down.
-static __device__ __forceinline__ void prep_pin([[maybe_unused]] int & x) {
-#ifdef GGML_CUDA_USE_PDL
-    asm volatile("" : "+r"(x));
-#endif // GGML_CUDA_USE_PDL
-}
-
 // The sign at row i, column j of a Hadamard matrix.
 static __device__ __forceinline__ float prep_hadamard_sign(const int i, const int j) {
     return __popc(i & j) % 2 ? -1.0f : 1.0f;
@@ -150,8 +144,8 @@ static __global__ void prep_activations(const prep_args args) {
         // Done here, this costs nothing. After the wait it would delay the loads.
         x_at[k]    = args.x.offset(from[k]);
         gate_at[k] = gated ? args.gate.offset(from[k]) : 0;
-        prep_pin(x_at[k]);
-        prep_pin(gate_at[k]);
+        ggml_cuda_pin(x_at[k]);
+        ggml_cuda_pin(gate_at[k]);
 
         const float4 weight = args.weight ? vec4_load(args.weight + (args.norm == PREP_NORM_HEAD ? from[k] % PREP_HEAD : from[k])) : vec4_of(1.0f);
         const float4 signs  = args.signs  ? vec4_load(args.signs + j) : vec4_of(1.0f);

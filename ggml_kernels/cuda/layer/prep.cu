@@ -4,7 +4,7 @@
 #include "ggml-cuda/rows/fwht-rows.cuh"
 #include "ggml-cuda/mmvq.cuh"
 #include "prep-kernel.cuh"
-#include "ggml-cuda/device/share-sm.cuh"
+#include "ggml-cuda/device/launch.cuh"
 #include "ggml-cuda/device/toggle.cuh"
 
 #include <memory>

@@ -1,7 +1,7 @@
 #include "qkv-store.cuh"
 
 #include "ggml-impl.h"
-#include "ggml-cuda/device/share-sm.cuh"
+#include "ggml-cuda/device/launch.cuh"
 #include "ggml-cuda/device/toggle.cuh"
 
 // From the projections of an attention layer to its operands, in one launch:

@@ -1,7 +1,7 @@
 #include "matvec.cuh"
 
 #include "matvec-config.cuh"
-#include "ggml-cuda/device/share-sm.cuh"
+#include "ggml-cuda/device/launch.cuh"
 #include "ggml-cuda/device/toggle.cuh"
 
 #include <memory>

@@ -2,7 +2,7 @@
 
 // The queries by which rows are ranked: each keeps its d' channels of largest magnitude.
 
-#include "attn-operands.cuh"
+#include "ggml-cuda/attention/attn-operands.cuh"
 #include "ggml-cuda/rows/top-k-block.cuh"
 
 // One block for each row of q. dst is contiguous.

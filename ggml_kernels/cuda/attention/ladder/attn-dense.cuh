@@ -164,8 +164,8 @@ static __global__ void attn_dense(const attn_pass args, const attn_panels panels
             const char * value = values + min(row, args.n_rows - 1)*args.v.nb1 + at;
 #pragma unroll
             for (int j = 0; j < 2*d; j += 8*16) {
-                attn_copy_async(dst + j,       key   + j, row < args.n_rows);
-                attn_copy_async(dst + j + 2*d, value + j, row < args.n_rows);
+                ggml_cuda_copy_async(dst + j,       key   + j, row < args.n_rows);
+                ggml_cuda_copy_async(dst + j + 2*d, value + j, row < args.n_rows);
             }
         }
         cp_async_commit_group();

@@ -3,7 +3,7 @@
 // What the ops of transformed attention share.
 
 #include "ggml-cuda/argsort.cuh"
-#include "attn-operands.cuh"
+#include "ggml-cuda/attention/attn-operands.cuh"
 #include "ggml-attn.h"
 
 struct attn_op {

@@ -3,7 +3,7 @@
 // How the kernels for many queries share out their work.
 // All the query heads of one slice and KV head meet the same K and V. They are the rows of a panel, and a block takes a tile of those.
 
-#include "attn-operands.cuh"
+#include "ggml-cuda/attention/attn-operands.cuh"
 
 // One row of a tile. A row that the batch lacks stands in for one that it has, so it can be read, but must not be written.
 struct attn_panel_row {

@@ -2,7 +2,7 @@
 
 // Dot products on any GPU. A row goes to a team of adjacent lanes, with one piece each.
 
-#include "attn-grid.cuh"
+#include "ggml-cuda/attention/attn-grid.cuh"
 
 static constexpr int ATTN_TEAM_ROWS  = 4; // that a team loads at a time
 static constexpr int ATTN_TEAM_HEADS = 4; // of a block; each costs a thread 16 registers

@@ -2,7 +2,7 @@
 
 // The scores of refine: for each query head, an estimate of the best logit in each block.
 
-#include "attn-mma.cuh"
+#include "ggml-cuda/attention/attn-mma.cuh"
 #include "attn-op.cuh"
 #include "attn-panels.cuh"
 #include "attn-team.cuh"
