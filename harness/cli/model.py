@@ -1,6 +1,5 @@
 """`harness model synth` and `harness model fold`."""
 
-from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
@@ -10,14 +9,15 @@ from harness.models import fold, shapes, synth
 
 
 def synth_command(
-    shape: Annotated[str, typer.Argument(help="A shape of models/*.toml, such as 2b, 4b, 9b, 27b, 8b or tiny.")],
+    shape: Annotated[str, typer.Argument(help="A shape of models/*.toml, such as llama-8b-q4_k_m, 9b or tiny.")],
     folded: Annotated[bool, typer.Option("--folded", help="Make it a Hadamard-folded model.")] = False,
     lora: Annotated[bool, typer.Option("--lora", help="Write a LoRA adapter for the model instead.")] = False,
     output: Annotated[Path | None, typer.Option("--output", "-o", help="Write it here, not to the cache.")] = None,
 ) -> None:
     """Write a random-weight GGUF of a real shape, and print its path."""
     chosen = shapes.get(shape)
-    chosen = replace(chosen, folded=folded or chosen.folded)
+    if folded:
+        chosen = shapes.get(chosen.name + shapes.FOLDED_SUFFIX)
     if output:
         (synth.write_lora if lora else synth.write_model)(chosen, output)
     else:

@@ -10,11 +10,14 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from harness.models.hadamard import EMBEDDING, OUTPUT
+from harness.models.mixes import MIXES, Chooser, Place
 from harness.models.random_weights import exact, generator, matrix, uniform
 from harness.models.shapes import Shape
 from harness.models.writer import Tensor
+from harness.source import gguf_py
 
 LINEAR_HEAD_SIZE = 128
 CONV_KERNEL = 4
@@ -27,6 +30,7 @@ FFN_GAIN = 1.7
 LINEAR_GAIN = 1.7
 ATTENTION_GAIN = 4.0
 QUERY_GAIN = 1.5
+BIAS = 0.5
 
 
 def describe(shape: Shape, header: Any) -> None:
@@ -40,7 +44,15 @@ def describe(shape: Shape, header: Any) -> None:
     header.add_key_length(shape.head_size)
     header.add_value_length(shape.head_size)
     header.add_layer_norm_rms_eps(1e-6)
-    header.add_rope_freq_base(1e7)
+    header.add_rope_freq_base(float(shape.rope_base))
+    if shape.rope_scaling in ("linear", "yarn"):
+        header.add_rope_scaling_type(gguf_py.load().RopeScalingType(shape.rope_scaling))
+        header.add_rope_scaling_factor(float(shape.rope_factor))
+    if shape.rope_scaling == "yarn":
+        header.add_rope_scaling_orig_ctx_len(shape.rope_context)
+    if shape.window:
+        header.add_sliding_window(shape.window)
+        header.add_sliding_window_pattern(shape.window_interval)
     if shape.arch == "qwen35":
         header.add_rope_dimension_count(64)
         header.add_rope_dimension_sections([11, 11, 10, 0])
@@ -54,9 +66,15 @@ def describe(shape: Shape, header: Any) -> None:
 
 def tensors(shape: Shape) -> Iterator[Tensor]:
     """Every tensor of the model."""
-    yield matrix(EMBEDDING, shape.vocab, shape.hidden, shape.type, 1.0)
+    types = Chooser(shape.type)
+    # Gemma multiplies its embedding by the root of its width.
+    embedding_std = 1 / math.sqrt(shape.hidden) if shape.arch == "gemma3" else 1.0
+    embedding_type = types.output(shape.hidden) if shape.tied else types.embedding(shape.hidden)
+    yield matrix(EMBEDDING, shape.vocab, shape.hidden, embedding_type, embedding_std)
+    if shape.rope_scaling == "llama3":
+        yield exact("rope_freqs.weight", _frequency_factors(shape))
     for layer in range(shape.layers):
-        block = _Block(shape, f"blk.{layer}")
+        block = _Block(shape, layer, types)
         yield from block.linear_attention() if (layer + 1) % shape.attention_interval else block.attention()
         yield from block.feed_forward()
 
@@ -64,16 +82,27 @@ def tensors(shape: Shape) -> Iterator[Tensor]:
     rng = generator("output_norm")
     output_norm = rng.uniform(0.5, 1.5, shape.hidden) * rng.choice((-1, 1), shape.hidden)
     if shape.tied:
-        yield exact("output_norm.weight", output_norm * LOGIT_STD / math.sqrt(shape.hidden))
+        yield exact("output_norm.weight", output_norm * LOGIT_STD / math.sqrt(shape.hidden) / embedding_std)
     else:
         yield exact("output_norm.weight", output_norm)
-        yield matrix(OUTPUT, shape.vocab, shape.hidden, shape.type, LOGIT_STD / math.sqrt(shape.hidden))
+        yield matrix(OUTPUT, shape.vocab, shape.hidden, types.output(shape.hidden), LOGIT_STD / math.sqrt(shape.hidden))
+
+
+def _frequency_factors(shape: Shape) -> NDArray[Any]:
+    """Llama 3 slows the pairs that turn less than once in `rope_context` tokens, and none that turn four times."""
+    turns = shape.rope_context / (2 * math.pi) / shape.rope_base ** np.arange(0, 1, 2 / shape.head_size)
+    return 1 / np.asarray(np.interp(turns, (1, 4), (1 / shape.rope_factor, 1)))
 
 
 @dataclass(frozen=True)
 class _Block:
     shape: Shape
-    prefix: str
+    layer: int
+    types: Chooser
+
+    @property
+    def prefix(self) -> str:
+        return f"blk.{self.layer}"
 
     def attention(self) -> Iterator[Tensor]:
         shape = self.shape
@@ -83,10 +112,14 @@ class _Block:
         yield self._read("attn_q", 2 * width if gated else width, gain=QUERY_GAIN)
         yield self._read("attn_k", kv_width)
         yield self._read("attn_v", kv_width)
-        if shape.arch != "llama":
+        if shape.arch == "qwen2":
+            for kind, size in (("attn_q", width), ("attn_k", kv_width), ("attn_v", kv_width)):
+                yield uniform(f"{self.prefix}.{kind}.bias", size, -BIAS, BIAS)
+        elif shape.arch != "llama":
             yield self._norm("attn_q_norm", shape.head_size, gain=QUERY_GAIN)
             yield self._norm("attn_k_norm", shape.head_size)
         yield self._write("attn_output", width, ATTENTION_GAIN if gated else ATTENTION_GAIN / 2)
+        yield from self._post_norm("post_attention_norm")
 
     def linear_attention(self) -> Iterator[Tensor]:
         shape, heads = self.shape, self.shape.linear_value_heads
@@ -95,8 +128,9 @@ class _Block:
         yield self._read("attn_qkv", channels)
         yield self._read("attn_gate", heads * LINEAR_HEAD_SIZE)
         yield matrix(f"{self.prefix}.ssm_conv1d.weight", channels, CONV_KERNEL, "F32", 1 / math.sqrt(CONV_KERNEL))
-        yield self._read("ssm_alpha", heads, type_name=shape.gate_type)
-        yield self._read("ssm_beta", heads, type_name=shape.gate_type)
+        gate_type = None if shape.type in MIXES else shape.gate_type
+        yield self._read("ssm_alpha", heads, type_name=gate_type)
+        yield self._read("ssm_beta", heads, type_name=gate_type)
         yield uniform(f"{self.prefix}.ssm_dt.bias", heads, 0.0, 1.0)
         yield exact(
             f"{self.prefix}.ssm_a", -1 / generator(self.prefix).permutation(np.geomspace(*MEMORY_TOKENS, heads))
@@ -110,16 +144,27 @@ class _Block:
         yield self._read("ffn_gate", shape.ffn)
         yield self._read("ffn_up", shape.ffn)
         yield self._write("ffn_down", shape.ffn, FFN_GAIN)
+        yield from self._post_norm("post_ffw_norm")
+
+    def _post_norm(self, kind: str) -> Iterator[Tensor]:
+        """Gemma's norm after a branch, which alone sets how much the branch adds."""
+        if self.shape.arch == "gemma3":
+            yield self._norm(kind, self.shape.hidden, gain=1 / math.sqrt(2 * self.shape.layers))
+
+    def _type(self, kind: str, columns: int) -> str:
+        shape = self.shape
+        return self.types.in_layer(Place(kind, self.layer, shape.layers, shape.heads // shape.kv_heads), columns)
 
     def _norm(self, kind: str, size: int, gain: float = 1.0) -> Tensor:
         return uniform(f"{self.prefix}.{kind}.weight", size, 0.5 * gain, 1.5 * gain)
 
     def _read(self, kind: str, rows: int, gain: float = 1.0, type_name: str | None = None) -> Tensor:
         """A projection out of the residual stream."""
-        std = gain / math.sqrt(self.shape.hidden)
-        return matrix(f"{self.prefix}.{kind}.weight", rows, self.shape.hidden, type_name or self.shape.type, std)
+        columns = self.shape.hidden
+        std = gain / math.sqrt(columns)
+        return matrix(f"{self.prefix}.{kind}.weight", rows, columns, type_name or self._type(kind, columns), std)
 
     def _write(self, kind: str, columns: int, gain: float) -> Tensor:
         """A projection into the residual stream."""
         std = gain / math.sqrt(columns * 2 * self.shape.layers)
-        return matrix(f"{self.prefix}.{kind}.weight", self.shape.hidden, columns, self.shape.type, std)
+        return matrix(f"{self.prefix}.{kind}.weight", self.shape.hidden, columns, self._type(kind, columns), std)

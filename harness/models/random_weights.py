@@ -9,12 +9,25 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from harness.models.writer import CHUNK_ELEMENTS, Tensor, block_size, encode
+from harness.models.writer import CHUNK_ELEMENTS, Tensor, block_size, decode, encode
 
 # A matrix is a random sequence of pieces out of a pool that is encoded once.
 _PIECE_WEIGHTS = 256
 _POOL_PIECES = 4096
 _LEVELS = {"Q1_0": (-1.0, 1.0), "Q2_0": (-1.0, 0.0, 1.0)}
+
+# `gguf` decodes these types but cannot encode them. Any bytes are a valid block, given its F16 scale. Here is that
+# scale's offset and, where a second F16 after it scales a minimum, the mean code.
+_SCALES = {
+    "Q2_K": (80, 1.5),
+    "Q3_K": (108, None),
+    "Q4_K": (0, 7.5),
+    "Q5_K": (0, 15.5),
+    "Q6_K": (208, None),
+    "IQ3_S": (0, None),
+    "IQ4_NL": (0, None),
+    "IQ4_XS": (0, None),
+}
 
 
 def generator(name: str) -> np.random.Generator:
@@ -22,8 +35,26 @@ def generator(name: str) -> np.random.Generator:
     return np.random.default_rng(zlib.crc32(name.encode()))
 
 
-@lru_cache(maxsize=32)
+def _pool_of_random_codes(type_name: str, std: float) -> NDArray[Any]:
+    rng = generator(type_name)
+    offset, mean_code = _SCALES[type_name]
+    count = _POOL_PIECES * _PIECE_WEIGHTS // block_size(type_name)
+    blocks = rng.integers(256, size=(count, Tensor("", (block_size(type_name),), type_name, ()).nbytes), dtype=np.uint8)
+    spread = rng.uniform(0.7, 1.3, count) * (1 if mean_code else rng.choice((-1, 1), count))
+
+    def set_scales(scale: float) -> None:
+        fields = (spread * scale).astype(np.float16)[:, None] * np.array([1, mean_code] if mean_code else [1])
+        blocks[:, offset : offset + 2 * fields.shape[1]] = fields.astype(np.float16).view(np.uint8)
+
+    set_scales(1)
+    set_scales(std / decode(blocks[: count // 8], type_name).std())
+    return blocks.reshape(_POOL_PIECES, -1)
+
+
+@lru_cache(maxsize=64)
 def _pool(type_name: str, std: float) -> NDArray[Any]:
+    if type_name in _SCALES:
+        return _pool_of_random_codes(type_name, std)
     rng = generator(type_name)
     size = (_POOL_PIECES // 2, _PIECE_WEIGHTS)
     if type_name in _LEVELS:

@@ -6,10 +6,12 @@ from typing import Any
 
 from harness import paths
 from harness.errors import UserError
+from harness.models import hadamard
+from harness.models.mixes import MIXES, TYPES
 
 FOLDED_SUFFIX = "-folded"
-ARCHITECTURES = ("llama", "qwen3", "qwen35")
-TYPES = ("F32", "F16", "BF16", "Q8_0", "Q5_1", "Q5_0", "Q4_1", "Q4_0", "Q2_0", "Q1_0")
+ARCHITECTURES = ("llama", "qwen2", "qwen3", "gemma3", "qwen35")
+ROPE_SCALINGS = ("none", "linear", "yarn", "llama3")
 
 
 @dataclass(frozen=True)
@@ -27,21 +29,45 @@ class Shape:
     heads: int
     kv_heads: int
     head_size: int
-    block: int
+    block: int = 0
     tied: bool = False
     attention_interval: int = 1
     linear_key_heads: int = 0
     linear_value_heads: int = 0
     gate_type: str = "F32"
+    window: int = 0
+    window_interval: int = 6
+    rope_base: int = 10_000_000
+    rope_scaling: str = "none"
+    rope_factor: int = 1
+    rope_context: int = 8192
 
     def __post_init__(self) -> None:
-        for key, choices in (("arch", ARCHITECTURES), ("type", TYPES), ("gate_type", TYPES)):
+        choices_of = {
+            "arch": ARCHITECTURES,
+            "type": (*TYPES, *MIXES),
+            "gate_type": TYPES,
+            "rope_scaling": ROPE_SCALINGS,
+        }
+        for key, choices in choices_of.items():
             if getattr(self, key) not in choices:
                 raise ValueError(f"{key} must be one of {', '.join(choices)}")
         for field in fields(self):
             number, least = getattr(self, field.name), min(field.default, 1) if isinstance(field.default, int) else 1
             if field.type is int and not (isinstance(number, int) and number >= least):
                 raise ValueError(f"{field.name} must be a whole number, at least {least}")
+        if self.window and self.arch != "gemma3":
+            raise ValueError("only gemma3 has a window")
+        if self.rope_scaling == "llama3" and self.arch != "llama":
+            raise ValueError("only llama has the rope_scaling llama3")
+        if self.arch == "qwen2" and self.heads * self.head_size != self.hidden:
+            raise ValueError("in qwen2, hidden must be heads times head_size")
+        if self.folded and not self.foldable:
+            raise ValueError(f"folding needs a block, and one of the architectures {', '.join(hadamard.ARCHITECTURES)}")
+
+    @property
+    def foldable(self) -> bool:
+        return bool(self.block) and self.arch in hadamard.ARCHITECTURES
 
     @property
     def spec(self) -> str:

@@ -11,14 +11,15 @@ from typing import Any
 from harness import paths
 from harness.console import note
 from harness.errors import UserError
-from harness.models import hadamard, layout, random_weights, shapes, writer
+from harness.models import hadamard, layout, mixes, random_weights, shapes, writer
 from harness.models.inspect import RANDOM_WEIGHTS_KEY
 from harness.models.shapes import Shape
 from harness.source import gguf_py
 
 LORA_RANK = 16
 LORA_GAIN = 0.3
-_RECIPE = (hadamard.__file__, layout.__file__, random_weights.__file__, __file__)
+_THREADS = 4  # Enough to keep the one file busy.
+_RECIPE = (hadamard.__file__, layout.__file__, mixes.__file__, random_weights.__file__, __file__)
 
 
 def ensure(spec: str) -> Path:
@@ -38,14 +39,14 @@ def write_model(shape: Shape, path: Path) -> None:
     gguf = gguf_py.load()
     tensors = _tensors(shape)
     header = _header(shape)
-    header.add_file_type(gguf.LlamaFileType["ALL_F32" if shape.type == "F32" else f"MOSTLY_{shape.type}"])
+    header.add_file_type(gguf.LlamaFileType[mixes.file_type(shape.type)])
     header.add_quantization_version(gguf.GGML_QUANT_VERSION)
     layout.describe(shape, header)
     _add_tokenizer(header, shape.vocab)
     if shape.folded:
         widths = {tensor.name: tensor.shape[-1] for tensor in tensors if hadamard.is_folded_tensor(tensor.name)}
         hadamard.describe(header, widths, shape.block, grouped=shape.linear_value_heads > shape.linear_key_heads)
-    writer.write(path, header, tensors)
+    writer.write(path, header, tensors, threads=_THREADS)
 
 
 def write_lora(shape: Shape, path: Path) -> None:

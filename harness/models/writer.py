@@ -1,7 +1,10 @@
 """Writes a GGUF file piece by piece, so that memory use does not grow with the model."""
 
+import itertools
 import math
+import os
 from collections.abc import Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
@@ -52,7 +55,7 @@ def decode(data: NDArray[Any], type_name: str) -> NDArray[Any]:
     return values
 
 
-def write(path: Path, header: Any, tensors: Sequence[Tensor]) -> None:
+def write(path: Path, header: Any, tensors: Sequence[Tensor], *, threads: int = 1) -> None:
     """Write the metadata of `header`, a `GGUFWriter` with no file, and then the tensors. It is all or nothing."""
     gguf = gguf_py.load()
     if path.is_dir():
@@ -65,8 +68,15 @@ def write(path: Path, header: Any, tensors: Sequence[Tensor]) -> None:
             header.write_header_to_file(partial)
             header.write_kv_data_to_file()
             header.write_ti_data_to_file()
-        with partial.open("ab") as file:
-            header.write_padding(file, file.tell())
-            for tensor in tensors:
-                file.writelines(chunk.data for chunk in tensor.chunks)
-                header.write_padding(file, tensor.nbytes)
+        sizes = [partial.stat().st_size, *(tensor.nbytes for tensor in tensors)]
+        *offsets, end = itertools.accumulate(header.ggml_pad(size, header.data_alignment) for size in sizes)
+        os.truncate(partial, end)
+        with ThreadPoolExecutor(threads) as pool:
+            # After an error or Ctrl-C, `map` drops the tensors that have not begun.
+            list(pool.map(_write_tensor, itertools.repeat(partial), offsets, tensors))
+
+
+def _write_tensor(path: Path, offset: int, tensor: Tensor) -> None:
+    with path.open("r+b") as file:
+        file.seek(offset)
+        file.writelines(chunk.data for chunk in tensor.chunks)

@@ -28,10 +28,10 @@ kv_heads = 1
 head_size = 64
 block = 64
 """
-SMALL = [name for name in shapes.names() if name.startswith("tiny")]
+SMALL = [name for name in shapes.names() if shapes.get(name).hidden <= 1024]
 
 
-@pytest.mark.parametrize("spec", [*SMALL, *(f"{name}-folded" for name in SMALL)])
+@pytest.mark.parametrize("spec", [*SMALL, *(f"{name}-folded" for name in SMALL if shapes.get(name).foldable)])
 def test_llama_cpp_decodes_it_to_logits_of_the_planned_size(spec: str, logits: Logits) -> None:
     decoded = logits(synth.ensure(spec))
     assert decoded.out
@@ -45,6 +45,20 @@ def test_the_large_shapes_have_their_models_sizes(name: str, billions: float) ->
     tensors = list(layout.tensors(shape))
     assert sum(np.prod(tensor.shape) for tensor in tensors) / 1e9 == pytest.approx(billions, abs=0.06)
     assert all(tensor.shape[-1] % shape.block == 0 for tensor in tensors if tensor.type == shape.type)
+
+
+@pytest.mark.parametrize(
+    ("name", "billions"),
+    [("llama-8b-q4_k_m", 8.03), ("qwen2-7b-q4_k_m", 7.62), ("gemma-12b-q4_k_m", 11.77), ("qwen3-14b-q4_k_m", 14.77)],
+)
+def test_the_common_shapes_have_their_models_sizes(name: str, billions: float) -> None:
+    weights = sum(np.prod(tensor.shape) for tensor in layout.tensors(shapes.get(name)))
+    assert weights / 1e9 == pytest.approx(billions, abs=0.01)
+
+
+def test_an_architecture_that_llama_cpp_cannot_run_folded_is_refused() -> None:
+    with pytest.raises(UserError, match="folding needs"):
+        shapes.get("tiny-gemma3-folded")
 
 
 def test_the_command_writes_the_same_bytes_anywhere(tmp_path: Path, capsys: pytest.CaptureFixture[str]) -> None:
@@ -129,7 +143,9 @@ def test_too_little_disk(tmp_path: Path, monkeypatch: pytest.MonkeyPatch) -> Non
         ("[x", "shapes.toml"),
         ('[x]\nlike = "y"', "not an earlier shape"),
         ('[x]\narch = "llama"\ncolour = 1', "colour"),
-        (f"[x]\n{VALID}".replace("Q2_0", "Q4_K"), "type must be one of"),
+        (f"[x]\n{VALID}".replace("Q2_0", "Q7_K"), "type must be one of"),
+        (f"[x]\n{VALID}window = 8", "only gemma3"),
+        (f"[x]\n{VALID}".replace("llama", "qwen2").replace("hidden = 64", "hidden = 128"), "heads times"),
         (f"[x]\n{VALID}".replace("layers = 2", "layers = 0"), "layers must be"),
     ],
 )
