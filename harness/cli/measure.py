@@ -14,6 +14,7 @@ from harness.errors import UserError
 from harness.measure import ab, arms, plan, profile, result, server
 from harness.measure.model_source import ModelSource
 from harness.measure.programs import Programs
+from harness.report import checks as check_files
 from harness.report import profile as profile_tables
 from harness.report import text
 from harness.source import series
@@ -42,6 +43,9 @@ def ab_command(
     output: Annotated[Path | None, typer.Option("--output", "-o", help="The result file, if not in results/.")] = None,
     resume: Annotated[bool, typer.Option("--resume", help="Add to that file, or to the newest in results/.")] = False,
     unchecked: Annotated[bool, typer.Option("--unchecked", help="Skip the checks, and give no verdicts.")] = False,
+    checks: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Take the checks from this file of `harness check -o`.")
+    ] = None,
     timeout: Timeout = 300,
 ) -> None:
     """Check, trace and time the patched and the legacy arm, write a result file and print its report."""
@@ -49,6 +53,9 @@ def ab_command(
         raise UserError("say what to compare the patches with: `harness ab --legacy`.")
     if shares and only:
         raise UserError("--shares turns on every patch in turn, and --only flips some. Pass one of them.")
+    if checks and unchecked:
+        raise UserError("--checks names checks, and --unchecked goes without. Pass one of them.")
+    checked = check_files.load(checks) if checks else None
     patches, card = series.load(), gpu.detect()
     only = _toggled(patches, only)
     selection = plan.Selection(suite or [], only, ModelSource.parse(model) if model else None, rows, samples)
@@ -59,6 +66,8 @@ def ab_command(
         build, stock = _build(jobs, base=False), _build(jobs, base=True) if base else None
         lineup = plan.line_up(build, stock, patches, only=only, shares=shares, jobs=jobs)
         outcome = ab.new_result(lineup, patches, card, only)
+        if checked:
+            outcome.checks = checked.standing_in_for(outcome.conditions)
         if earlier:
             earlier.absorb(outcome)
             outcome = earlier

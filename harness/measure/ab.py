@@ -16,6 +16,7 @@ from harness.console import note
 from harness.errors import CheckFailed
 from harness.measure import arms, limits, monitor, proof
 from harness.measure.arms import Arm
+from harness.measure.budget import Budget
 from harness.measure.model_source import ModelFile, ModelSource
 from harness.measure.plan import Job, Lineup
 from harness.measure.programs import Programs
@@ -26,6 +27,8 @@ from harness.source.series import Series
 _MAX_TRACES_AT_ONCE = 10
 # The GPU memory that a traced process may need besides its model.
 _TRACE_BYTES = 6 << 30
+# More than the KV cache of a 13B model takes for a token, even if its query heads share no KV head.
+_CACHE_BYTES_A_TOKEN = 1 << 20
 
 
 def new_result(lineup: Lineup, series: Series, gpu: Gpu | None, only: Sequence[str]) -> Result:
@@ -114,27 +117,29 @@ class Experiment:
 
     def _prove(self, jobs: list[Job]) -> None:
         """Trace every row in every arm but the stock one, which holds none of our kernels."""
-        together: list[tuple[Job, Arm]] = []
-        alone: list[tuple[Job, Arm]] = []
+        tasks: list[tuple[Job, Arm]] = []
         for arm in (arm for arm in self._lineup.all if arm.name != STOCK):
             for job in jobs:
                 names = [row.name for row in job.rows if self._lacks_proof(row, arm)]
                 groups = [{name} for name in names] if job.tests else [set(names)]
-                for part in (job.keeping(group) for group in groups if group):
-                    # A long context's KV cache can be many times the size of its model.
-                    (alone if any(row.test.context for row in part.tests) else together).append((part, arm))
-        with _threads(self._traces_at_once()) as pool:
-            list(pool.map(lambda task: self._trace(*task), together))
-        for task in alone:
-            self._trace(*task)
+                tasks += [(job.keeping(group), arm) for group in groups if group]
+        memory = Budget(0 if self._run.gpu.exclusive else self._run.gpu.free_memory or 0)
+        with _threads(_MAX_TRACES_AT_ONCE) as pool:
+            started = []
+            for job, arm in sorted(tasks, key=lambda task: -self._trace_bytes(task[0])):
+                give_back = memory.take(self._trace_bytes(job))
+                started.append(pool.submit(self._trace, job, arm))
+                started[-1].add_done_callback(give_back)
+            for trace in started:
+                trace.result()
 
     def _lacks_proof(self, row: OpRow | ModelRow, arm: Arm) -> bool:
         return arm in self._lineup.of(row) and self._records[row.name].unproven.get(arm.name) != []
 
-    def _traces_at_once(self) -> int:
-        largest = max((file.path.stat().st_size for file in self._models.values()), default=0)
-        fitting = 0 if self._run.gpu.exclusive else (self._run.gpu.free_memory or 0) // (largest + _TRACE_BYTES)
-        return max(1, min(fitting, _MAX_TRACES_AT_ONCE))
+    def _trace_bytes(self, job: Job) -> int:
+        models = sum(self._models[row.model].path.stat().st_size for row in job.tests)
+        depth = sum(row.test.context.depth for row in job.tests if row.test.context)
+        return _TRACE_BYTES + models + depth * _CACHE_BYTES_A_TOKEN
 
     def _trace(self, job: Job, arm: Arm) -> None:
         programs = Programs(arm, self._timeout)

@@ -97,6 +97,9 @@ class Backend:
                 return index
         raise GgmlError(f"ggml has no type '{name}'")
 
+    def is_quantized(self, type: str) -> bool:
+        return bool(self.invoke("is_quantized", self.type_id(type), returns=c_bool))
+
     def encode(self, type: str, values: NDArray[Any]) -> NDArray[np.uint8]:
         """The bytes of `values` as ggml stores them in `type`, quantized by rows if need be."""
         if type in _DTYPES:

@@ -13,11 +13,16 @@ from harness.measure.graphs import GraphSpec, OpCase
 
 # Repeated, this byte is a small positive number in every floating-point type.
 _CONSTANT_BYTE = 0x3C
+# Quantizers that search for their scales are slow, so they get only so many rows of a pattern.
+_QUANTIZED_ROWS = 32
 
 
 @lru_cache(8)
 def _pattern(backend: Backend, type: str, fill: str, row_length: int) -> NDArray[np.uint8]:
-    return backend.encode(type, fills.pattern(fill, row_length))
+    values = fills.pattern(fill, row_length)
+    if backend.is_quantized(type) and fill not in fills.ORDERED:
+        return np.tile(backend.encode(type, values[:_QUANTIZED_ROWS]), len(values) // _QUANTIZED_ROWS)
+    return backend.encode(type, values)
 
 
 def add_copy(graph: Graph, spec: GraphSpec, first: dict[str, Tensor] | None = None) -> dict[str, Tensor]:

@@ -20,8 +20,6 @@ from harness.measure.trace import Launch
 
 T = TypeVar("T")
 
-# The first repetition captures the CUDA graph, and is dropped.
-_REPETITIONS = 3
 # Enough steps to run a graph directly, capture it and replay it.
 WARM_UP_STEPS = 4
 _MARKER = "arange_f32"
@@ -48,14 +46,15 @@ class Programs:
 
     def time_model(self, model: Path, tests: Sequence[Test]) -> list[list[float]]:
         """Nanoseconds a token, in each repetition of each test. A served or stepped test comes alone."""
+        repetitions = max(test.repetitions for test in tests)
         if tests[0].serving:
-            return [self._serve(model, tests[0], [tests[0].length] * _REPETITIONS, self.arm.env())[1:]]
+            return [self._serve(model, tests[0], [tests[0].length] * repetitions, self.arm.env())[1:]]
         if tests[0].stepped:
             command = self._decode_logits(model, tests[0], WARM_UP_STEPS + tests[0].length)
             return self._run(command, _read_steps, 1, _variables(tests[0].context))
         prompts = [test.length for test in tests if test.prompt]
         generations = [test.length for test in tests if not test.prompt]
-        command = self._llama_bench(model, prompts, generations, _REPETITIONS, tests[0].context)
+        command = self._llama_bench(model, prompts, generations, repetitions, tests[0].context)
         found = dict(self._run(command, self._read_bench_line, len(tests), _variables(tests[0].context)))
         return [found[test.prompt, test.length] for test in tests]
 

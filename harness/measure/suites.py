@@ -12,6 +12,7 @@ from harness.measure.model_source import ModelSource
 from harness.measure.records import invalid, read_toml
 
 MAX_COPIES = 200
+REPETITIONS = 3
 
 _MANUAL = "docs/method.md"
 _TEST = re.compile(r"(pp|tg)([1-9]\d*)(?:x([1-9]\d*))?")
@@ -55,7 +56,8 @@ class Context:
 class Test:
     """`pp512` reads a prompt, `tg128` generates, and `tg64x4` generates for four sequences at once.
 
-    With `serving`, the sequences are the slots of a server.
+    With `serving`, the sequences are the slots of a server. The first of the `repetitions` captures the CUDA graph,
+    and is dropped.
     """
 
     name: str
@@ -64,6 +66,7 @@ class Test:
     sequences: int | None
     serving: Serving | None = None
     context: Context | None = None
+    repetitions: int = REPETITIONS
 
     @classmethod
     def parse(cls, name: str) -> "Test":
@@ -133,6 +136,7 @@ class _ModelEntry(Expectation):
     models: list[str]
     tests: list[str]
     contexts: list[Context] = field(default_factory=list)
+    repetitions: int = REPETITIONS
     shares: bool = False
 
 
@@ -167,7 +171,9 @@ def load(name: str) -> Suite:
     try:
         rows: list[OpRow | ModelRow] = [_op_row(entry, case) for entry in file.op for case in _cases(entry)]
         for entry in file.model:
-            tests = list(map(Test.parse, entry.tests))
+            if entry.repetitions < 2:
+                raise ValueError("the first repetition is dropped, so a test needs at least 2")
+            tests = [replace(Test.parse(test), repetitions=entry.repetitions) for test in entry.tests]
             rows += _model_rows(entry, [test.within(each) for test in tests for each in entry.contexts] or tests)
         for served in file.serve:
             rows += _model_rows(served, [_served_test(served, slots) for slots in served.slots])

@@ -91,7 +91,7 @@ def _tensors(shape: Shape) -> list[writer.Tensor]:
 
 
 def _header(shape: Shape) -> Any:
-    header = gguf_py.load().GGUFWriter(None, shape.arch)
+    header = writer.header_class()(None, shape.arch)
     header.add_name(f"{shape.spec} (random weights)")
     header.add_bool(RANDOM_WEIGHTS_KEY, True)
     return header

@@ -3,13 +3,16 @@
 import itertools
 import math
 import os
+import struct
 from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from numpy.typing import NDArray
 
 from harness import paths
@@ -53,6 +56,25 @@ def decode(data: NDArray[Any], type_name: str) -> NDArray[Any]:
     gguf = gguf_py.load()
     values: NDArray[Any] = gguf.dequantize(data, gguf.GGMLQuantizationType[type_name])
     return values
+
+
+@cache
+def header_class() -> Any:
+    """A `GGUFWriter` that packs a vocabulary's arrays at once. Upstream's takes over a second for a large one."""
+    gguf = gguf_py.load()
+    kinds = gguf.GGUFValueType
+
+    class Header(gguf.GGUFWriter):  # type: ignore[name-defined, misc]
+        def _pack_val(self, val: Any, vtype: int, add_vtype: bool, sub_type: int | None = None) -> Any:
+            types = set(map(type, val)) if vtype == kinds.ARRAY and add_vtype and sub_type is None else None
+            if types == {str}:
+                items = (struct.pack("<Q", len(text)) + text for text in map(str.encode, val))
+                return struct.pack("<IIQ", vtype, kinds.STRING, len(val)) + b"".join(items)
+            if types == {int}:
+                return struct.pack("<IIQ", vtype, kinds.INT32, len(val)) + np.array(val, "<i4").tobytes()
+            return super()._pack_val(val, vtype, add_vtype, sub_type)
+
+    return Header
 
 
 def write(path: Path, header: Any, tensors: Sequence[Tensor], *, threads: int = 1) -> None:

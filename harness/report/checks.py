@@ -1,10 +1,11 @@
 """The file that `harness check -o` writes, and its report."""
 
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 
 from harness.check.pool import CheckResult
+from harness.errors import UserError
 from harness.measure.result import Check, Conditions
 from harness.measure.result_file import read, write
 from harness.report import analysis, notes
@@ -29,6 +30,14 @@ class CheckFile:
 
     def save(self, path: Path) -> None:
         write(path, asdict(self))
+
+    def standing_in_for(self, wanted: Conditions) -> list[Check]:
+        """These checks as those of an A/B, which must have their conditions. The whole series' serve for any patch."""
+        for name in (field.name for field in fields(Conditions)):
+            ours = getattr(self.conditions, name)
+            if ours != getattr(wanted, name) and (name, ours) != ("only", None):
+                raise UserError(f"the file of --checks differs from this run in its {name}. Run `harness check` again.")
+        return [Check(c.name, c.arm, c.passed, c.cases, c.detail) for c in self.checks]
 
 
 def load(path: Path) -> CheckFile:

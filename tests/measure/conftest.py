@@ -26,7 +26,7 @@ samples = 4
 models = ["tiny-folded"]
 tests = ["tg8"]
 shares = true
-expects = { fwht = ["fwht_rows"], matvec = ["matvec_2bit"], prep = ["prep_activations"] }
+expects = { fwht = ["fwht_rows"], matvec = ["matvec_rows"], prep = ["prep_activations"] }
 superseded = { fwht = "prep" }
 
 [[model]]
@@ -43,7 +43,7 @@ def patches() -> Series:
         patches=(
             Patch("base"),
             Patch("fwht", depends=("base",), toggle="GGML_CUDA_FWHT_LEGACY", kernels=("fwht_rows",)),
-            Patch("matvec", depends=("base",), toggle="GGML_CUDA_MATVEC_LEGACY", kernels=("matvec_2bit",)),
+            Patch("matvec", depends=("base",), toggle="GGML_CUDA_MATVEC_LEGACY", kernels=("matvec_rows",)),
             Patch("prep", depends=("fwht",), toggle="GGML_CUDA_PREP_LEGACY", kernels=("prep_activations",)),
         ),
     )

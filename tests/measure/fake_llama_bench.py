@@ -26,7 +26,7 @@ if behaviour.get("room_for_one_cache") and "-d" in sys.argv:
     time.sleep(0.2)
 
 if trace := os.environ.get("GGML_KERNELS_TRACE"):
-    kernels = {"fwht": "fwht_rows<512, float>", "matvec": "matvec_2bit<(ggml_type)42>", "prep": "prep_activations<1>"}
+    kernels = {"fwht": "fwht_rows<512, float>", "matvec": "matvec_rows<(ggml_type)42>", "prep": "prep_activations<1>"}
     launched = ["rope<true>", *(kernels[patch] for patch in sorted(on - ({"fwht"} if "prep" in on else set())))]
     step = [f"8\t1\t1\t128\t0\tvoid {kernel}(float const*)" for kernel in launched] + ["0\t0\t0\t0\t4096\t[download]"]
     duration = 1000 if os.environ.get("GGML_CUDA_PDL") == "0" else 3000

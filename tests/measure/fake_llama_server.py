@@ -36,7 +36,7 @@ class Handler(BaseHTTPRequestHandler):
 
 def finish(*_):
     if trace:
-        kernel = "mul_mat_vec_q" if legacy or fault else "matvec_2bit"
+        kernel = "mul_mat_vec_q" if legacy or fault else "matvec_rows"
         Path(trace).write_text(f"0\t9\t1\t1\t1\t32\t0\tvoid {kernel}<1>(float*)\nend\t0\n")
     os._exit(0)
 

@@ -7,7 +7,9 @@ import pytest
 
 from harness.check.runner import CheckResult
 from harness.errors import CheckFailed
-from harness.measure import limits, monitor
+from harness.measure import arms, limits, monitor
+from harness.measure.result import Conditions
+from harness.report import checks
 from harness.report.analysis import findings
 
 GAINS = {"fwht": 1.1, "matvec": 1.5, "prep": 1.2}
@@ -56,8 +58,8 @@ def test_a_wrong_kernel_fails_before_anything_is_timed(rig):
 @pytest.mark.parametrize(
     ("fault", "reason"),
     [
-        ({"always": ["matvec"]}, "matvec_2bit ran in the legacy arm"),
-        ({"never": ["matvec"]}, "matvec_2bit did not run in the patched arm"),
+        ({"always": ["matvec"]}, "matvec_rows ran in the legacy arm"),
+        ({"never": ["matvec"]}, "matvec_rows did not run in the patched arm"),
     ],
 )
 def test_a_toggle_that_does_nothing_fails(rig, fault, reason):
@@ -75,6 +77,25 @@ def test_long_contexts_are_traced_one_at_a_time(rig, bench, monkeypatch):
     rig.script(room_for_one_cache=True)
     rig.ab("--suite", "deep")
     assert rig.result().rows[0].unproven == {"legacy": [], "patched": []}
+
+
+def test_a_suite_chooses_the_repetitions(rig, bench):
+    (bench / "often.toml").write_text('samples = 2\n[[model]]\nmodels = ["tiny"]\ntests = ["pp4"]\nrepetitions = 6\n')
+    assert rig.ab("--suite", "often") == 0
+    assert [len(sample.ns) for sample in rig.result().rows[0].samples["legacy"]] == [5, 5]
+
+
+@pytest.mark.parametrize(
+    ("change", "passed", "status"),
+    [({}, True, 0), ({}, False, 1), ({"build": {"series": "old"}}, True, 2), ({"only": "fwht"}, True, 2)],
+)
+def test_the_checks_of_the_same_build_need_not_run_again(rig, change, passed, status):
+    conditions = replace(Conditions("Scripted GPU", "580", rig.info, None, arms.inherited_variables()), **change)
+    earlier = [CheckResult("earlier", "patched", passed, 3, "")]
+    checks.CheckFile(checks.KIND, checks.FORMAT, conditions, True, 1.0, 1.0, earlier).save(rig.folder / "check.json")
+    assert rig.ab("--checks", "check.json", "--only", "matvec", "--samples", "2") == status
+    assert bool(rig.calls()) == (status == 0)
+    assert status == 2 or [check.name for check in rig.result().checks] == ["earlier"]
 
 
 def test_the_callers_toggles_do_not_reach_an_arm(rig, monkeypatch):
@@ -199,4 +220,4 @@ def test_a_profile_counts_launches_a_token_without_dependent_launch(rig):
     assert "legacy: 2 launches and 2.0 us of GPU time a token" in rig.out
     assert "patched: 4 launches and 4.0 us of GPU time a token" in rig.out
     timeline = [line.split() for line in rig.out.split("dependent launch on")[1].splitlines()[3:]]
-    assert timeline[1] == ["2.00", "3.00", "2.00", "8x1x1", "of", "128", "matvec_2bit<42>"]
+    assert timeline[1] == ["2.00", "3.00", "2.00", "8x1x1", "of", "128", "matvec_rows<42>"]

@@ -4,8 +4,10 @@ import numpy as np
 import pytest
 
 from harness.errors import UserError
-from harness.measure import arms, fills, suites
+from harness.measure import arms, fills, op_worker, suites
+from harness.measure.ggml import Backend
 from harness.measure.programs import Programs
+from harness.models import mixes, writer
 
 GRAPH = """
 defaults = { fill = "normal", k = 3 }
@@ -70,3 +72,13 @@ def test_pytorch_gets_the_fill_and_the_arguments(cases):
     case = cases()[1]
     _, indices = torch_worker.call(case.torch, {"x": torch_worker.filled(case.graph.inputs[0], "cpu")})
     assert indices.tolist() == [[0, 1], [0, 1]]
+
+
+def test_every_format_of_the_suite_is_filled_with_valid_blocks(cpu_build):
+    types = {row.case.graph.inputs[0].type for row in suites.load("formats").rows}
+    assert {name.upper() for name in types} == set(mixes.QUANTIZED) - {"IQ3_S"}
+    backend, expected = Backend(cpu_build.bin, "CPU"), fills.pattern("normal", 0)
+    for name in types:
+        values = writer.decode(op_worker._pattern(backend, name, "normal", 0).reshape(len(expected), -1), name.upper())
+        assert np.isfinite(values).all()
+        assert np.corrcoef(values[0], expected[0])[0, 1] > 0.5, name

@@ -17,7 +17,7 @@ slots = [3]
 tokens = 8
 backend_sampling = true
 request = { top_k = 20, top_p = 0.95 }
-expects = { matvec = ["matvec_2bit"] }
+expects = { matvec = ["matvec_rows"] }
 """
 
 
@@ -44,7 +44,7 @@ def serve(rig, bench, is_running):
         ("refuse", "answered with status 500"),
         ("stop early", "generated [7, 7, 7] tokens"),
         ("hang", "still running after 3 s"),
-        ("fall back", "matvec_2bit did not run in the patched arm"),
+        ("fall back", "matvec_rows did not run in the patched arm"),
     ],
 )
 def test_a_faulty_server_fails_its_row(rig, serve, fault, message):

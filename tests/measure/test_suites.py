@@ -53,6 +53,7 @@ def test_a_suite_with_a_bom_and_crlf_loads(bench):
         (OP.replace("}]", "}, { rows = 8, n = 128 }]"), "same name"),
         (OP + 'expects = { matvec = ["matvec_3bit"] }', "expects 'matvec_3bit'"),
         (OP + 'torch = ["topk", "x", "k"]', "passes 'k'"),
+        ('samples = 2\n[[model]]\nmodels = ["tiny"]\ntests = ["tg8"]\nrepetitions = 1', "first repetition"),
         (OP + "torch = [1]", "name of a function"),
         ('samples = 2\n[[serve]]\nmodels = ["tiny"]\nslots = [0]\ntokens = 8', "at least one slot"),
         ('samples = 2\n[[model]]\nmodels = ["tiny"]\ntests = ["pp8x2"]', "not of the form"),
@@ -66,7 +67,7 @@ def test_a_bad_suite_is_named_with_its_fault(bench, patches, text, message):
 
 
 def test_rows_share_a_process_where_they_can():
-    jobs = plan.jobs(plan.Selection(["decode", "batch", "decode"], rows="9b"), series.load(), gpu=True)
+    jobs = plan.jobs(plan.Selection(["decode", "batch", "decode"], rows="9b-folded"), series.load(), gpu=True)
     assert [[row.test.name for row in job.rows] for job in jobs] == [
         ["tg128", "pp512"],
         ["tg64x2"],
@@ -90,8 +91,10 @@ def test_shares_end_at_the_last_patch_that_names_the_suite():
     real, build = series.load(), Build(Path("bin"), True, {})
     jobs = plan.jobs(plan.Selection(["decode"]), real, gpu=True)
     steps = plan.line_up(build, None, real, only=[], shares=True, jobs=jobs).steps
-    assert [arm.name for arm in steps] == [f"up to {n}" for n in ("fwht", "matvec", "prep", "siblings", "gdn", "qkv")]
-    assert {"upload", "top-k", "attn-cuda"} <= steps[-1].patches_off(real)
+    toggled = [patch for patch in real.patches if patch.toggle]
+    last = [patch for patch in toggled if "decode" in patch.suites][-1]
+    assert [arm.name for arm in steps] == [f"up to {patch.name}" for patch in toggled[: toggled.index(last)]]
+    assert {last.name, "attn-cuda"} <= steps[-1].patches_off(real)
     assert plan.line_up(build, None, real, only=[], shares=True).steps[-1].name == "up to fattn-split"
 
 

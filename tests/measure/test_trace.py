@@ -22,7 +22,7 @@ def launch(signature, nbytes=0):
         ("arange_f32(float*, int, float, float)", "arange_f32"),
         ("void mul_mat_vec_q<(ggml_type)42, 1, false>(void const*, ggml_cuda_mm_fusion_args_device)", "mul_mat_vec_q"),
         ("void k_bin_bcast<&(op_mul(float, float)), float>(float const*)", "k_bin_bcast"),
-        ("void (anonymous namespace)::matvec_2bit<ours::q2, 1>((anonymous namespace)::args)", "matvec_2bit"),
+        ("void (anonymous namespace)::matvec_rows<ours::q2, 1>((anonymous namespace)::args)", "matvec_rows"),
         ("ours::gdn_step_conv(ours::args)", "gdn_step_conv"),
         ("sm90_xmma_gemm_f32f32_tf32f32", "sm90_xmma_gemm_f32f32_tf32f32"),
     ],
@@ -65,16 +65,16 @@ def test_a_trace_of_op_rows_is_cut_at_the_markers(monkeypatch):
 @pytest.mark.parametrize(
     ("only", "launched", "violation"),
     [
-        ("prep", ["fwht_rows", "matvec_2bit"], None),
-        ("prep", ["matvec_2bit"], "fwht_rows did not run"),
-        ("matvec", ["prep_activations", "matvec_2bit_siblings"], None),
-        ("fwht", ["matvec_2bit", "prep_activations"], "prep_activations ran"),
-        ("fwht", ["matvec_2bit_siblings"], "matvec_2bit did not run"),
+        ("prep", ["fwht_rows", "matvec_rows"], None),
+        ("prep", ["matvec_rows"], "fwht_rows did not run"),
+        ("matvec", ["prep_activations", "matvec_siblings"], None),
+        ("fwht", ["matvec_rows", "prep_activations"], "prep_activations ran"),
+        ("fwht", ["matvec_siblings"], "matvec_rows did not run"),
         (None, [], "no kernel ran on the GPU"),
     ],
 )
 def test_what_must_and_must_not_run(patches, only, launched, violation):
-    expects = {"fwht": ["fwht_rows"], "matvec": ["matvec_2bit"], "prep": ["prep_activations"]}
+    expects = {"fwht": ["fwht_rows"], "matvec": ["matvec_rows"], "prep": ["prep_activations"]}
     expectation = Expectation(expects=expects, superseded={"fwht": "prep"})
     found = proof.violations(expectation, arms.legacy(BUILD, patches, only), patches, dict.fromkeys(launched, 1))
     assert [line.split(" in the ")[0] for line in found] == ([violation] if violation else [])
