@@ -1,11 +1,14 @@
 // Makes the CPU backend evaluate graphs as the CUDA backend does, by a plan, when this library is preloaded.
 // If EMULATED_LAUNCHES names a file, each evaluation adds a line to it: its ops, with PLANNED for each launch of the plan,
-// and Q8 in front of a product whose input a launch has quantized.
+// Q8 in front of a product whose input a launch has quantized, and FENCE for a fence.
 
 #include "ggml-backend-impl.h"
 #include "ggml-cpu.h"
 #include "ggml-cuda/plan/plan.cuh"
 #include "ggml-cuda/plan/q8-prepared.cuh"
+
+#define GGML_CUDA_USE_PDL // or the fence is left out
+#include "ggml-cuda/device/launch.cu"
 
 #include <dlfcn.h>
 #include <fstream>
@@ -62,6 +65,10 @@ ggml_status ggml_graph_compute(ggml_cgraph * cgraph, ggml_cplan * cplan) {
                 launches += " PLANNED";
             }
         } else {
+            ggml_cuda_fence(ctx, cgraph->nodes[i]);
+            if (emulated_launches > before) {
+                launches += " FENCE";
+            }
             if (const char * q8 = ggml_cuda_prepared_q8_1(cgraph->nodes[i]->src[1]); q8 && cgraph->nodes[i]->op == GGML_OP_MUL_MAT) {
                 check_q8((const block_q8_1 *) q8, cgraph->nodes[i]->src[1]);
                 launches += " Q8";

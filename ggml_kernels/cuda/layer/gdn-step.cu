@@ -141,19 +141,36 @@ static const ggml_tensor * gdn_step_copy_of(const ggml_cuda_graph_query & graph,
     return copies.size() == 1 ? copies[0] : nullptr;
 }
 
-// The op's result is the output followed by the new state. The second part is not written, so only its copy may read it.
-static bool gdn_step_state_is_private(const ggml_cuda_plan & plan, const int i, const ggml_tensor * state_cpy, const size_t nbytes_output) {
-    const ggml_tensor *    gdn     = plan.node(i);
-    const std::vector<int> readers = *plan.readers(i);
+// The result of a recurrent op is an output of the size of x, followed by the new state.
+// Returns the CPY of that state if nothing else needs it, so that it may be written to the cache alone.
+static const ggml_tensor * gdn_step_state_copy(const ggml_cuda_plan & plan, const int i, const ggml_tensor * x) {
+    const size_t nbytes_output = ggml_nelements(x)*sizeof(float);
 
-    for (const int j : readers) {
-        for (const ggml_tensor * src : plan.node(j)->src) {
-            if (src && ggml_cuda_skip_views(src) == gdn && plan.node(j) != state_cpy && src->view_offs + ggml_nbytes(src) > nbytes_output) {
-                return false;
+    const ggml_tensor * cpy = nullptr;
+    for (const int j : plan.readers(i).value_or(std::vector<int>())) {
+        const ggml_tensor * reader = plan.node(j);
+
+        for (int k = 0; k < GGML_MAX_SRC; ++k) {
+            const ggml_tensor * src = reader->src[k];
+            if (!src || ggml_cuda_skip_views(src) != plan.node(i) || src->view_offs + ggml_nbytes(src) <= nbytes_output) {
+                continue;
             }
+            if (cpy || reader->op != GGML_OP_CPY || k != 0 || src->view_offs != nbytes_output || !ggml_is_contiguous(src)) {
+                return nullptr;
+            }
+            cpy = reader;
         }
     }
-    return state_cpy->src[0]->view_offs == nbytes_output && ggml_is_contiguous(state_cpy->src[0]);
+    return cpy;
+}
+
+// The backend fuses such an op with the copy of its state, and does not ask whether the state has another reader.
+static bool gdn_step_guard_state(ggml_cuda_plan & plan, const int i, const ggml_tensor * x) {
+    const bool is_private = gdn_step_state_copy(plan, i, x);
+    if (!is_private) {
+        plan.cut_after(i);
+    }
+    return is_private;
 }
 
 // Whether q, k and v lie one after the other in the output of the convolution.
@@ -198,7 +215,7 @@ static bool gdn_step_claim(ggml_cuda_plan & plan, const int i, const gdn_layer &
     const ggml_tensor * dt_bias   = l.biased->src[1];
     const ggml_tensor * a         = l.decay->src[1];
     const ggml_tensor * conv_cpy  = gdn_step_copy_of(plan, l.window, i);
-    const ggml_tensor * state_cpy = gdn_step_copy_of(plan, l.gdn, i);
+    const ggml_tensor * state_cpy = gdn_step_state_copy(plan, i, v);
 
     gdn_step_args args = {};
     args.n_seqs   = v->ne[3];
@@ -218,7 +235,6 @@ static bool gdn_step_claim(ggml_cuda_plan & plan, const int i, const gdn_layer &
             !ggml_cuda_is_packed_f32(taps) || (uintptr_t) taps->data % sizeof(float4) != 0 ||
             ggml_get_op_params_f32(l.scale[0], 1) != 0.0f || ggml_get_op_params_f32(l.scale[1], 1) != 0.0f ||
             !gdn_step_splits_channels(l, args) || !gdn_step_shifts_window(conv_cpy, l.window) ||
-            !gdn_step_state_is_private(plan, i, state_cpy, output_size*args.n_seqs*sizeof(float)) ||
             !gdn_step_describe_cache(l.conv_get,  l.window->src[0], conv_cpy,  args.channels*(GDN_STEP_TAPS - 1), args.n_seqs, args.conv) ||
             !gdn_step_describe_cache(l.state_get, l.gdn->src[5],    state_cpy, output_size*GDN_STEP_HEAD,         args.n_seqs, args.state) ||
             !gdn_step_describe_gate(plan, l.alpha(), args, projections, args.alpha) ||
@@ -238,7 +254,7 @@ static bool gdn_step_claim(ggml_cuda_plan & plan, const int i, const gdn_layer &
     }
 
     fusion.nodes.insert(fusion.nodes.end(), {conv_cpy, state_cpy});
-    fusion.inputs  = {l.qkv(), taps, dt_bias, a};
+    fusion.inputs  = {l.qkv(), taps, dt_bias, a, args.alpha.weights ? nullptr : l.alpha(), args.beta.weights ? nullptr : l.beta()};
     fusion.outputs = {l.gdn, conv_cpy, state_cpy};
 
     // The output is written by the second kernel, which reads only the state and its ids from the graph.
@@ -258,7 +274,7 @@ static bool gdn_step_claim(ggml_cuda_plan & plan, const int i, const gdn_layer &
 
 static void gdn_step_match(ggml_cuda_plan & plan, const int i) {
     const ggml_tensor * v = plan.node(i)->src[2];
-    if (v->ne[2] != 1 || v->ne[3] > GDN_STEP_MAX_SEQS) {
+    if (!gdn_step_guard_state(plan, i, v) || v->ne[2] != 1 || v->ne[3] > GDN_STEP_MAX_SEQS) {
         return;
     }
     if (const auto layer = gdn_step_walk(plan.node(i)); layer && !gdn_step_claim(plan, i, *layer, true)) {
@@ -288,4 +304,9 @@ static bool gdn_step_enabled() {
 
 ggml_cuda_pass ggml_cuda_gdn_step_pass() {
     return {GGML_CUDA_PASS_LAYER, GGML_OP_GATED_DELTA_NET, gdn_step_enabled, gdn_step_match, gdn_step_arrange};
+}
+
+ggml_cuda_pass ggml_cuda_ssm_scan_guard_pass() {
+    const auto match = [](ggml_cuda_plan & plan, const int i) { gdn_step_guard_state(plan, i, plan.node(i)->src[1]); };
+    return {GGML_CUDA_PASS_LAYER, GGML_OP_SSM_SCAN, gdn_step_enabled, match, nullptr};
 }

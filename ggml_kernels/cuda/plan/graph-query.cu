@@ -48,6 +48,12 @@ const ggml_tensor * ggml_cuda_skip_reshapes(const ggml_tensor * t) {
     return t;
 }
 
+// Two kinds are known to be whole: a graph as it was built, which has leaves, and a split of the scheduler, which is a view with an id.
+// The graphs of RPC and of a tensor split are copies, which no longer show where they came from.
+bool ggml_cuda_may_be_partial(const ggml_cgraph * cgraph) {
+    return cgraph->n_leafs == 0 && !(cgraph->size == 0 && cgraph->uid != 0);
+}
+
 int ggml_cuda_graph_query::size() const {
     return cgraph->n_nodes;
 }
@@ -83,6 +89,9 @@ bool ggml_cuda_graph_query::collect_readers(const int i, std::vector<int> & foun
         uses -= count;
         if (count == 0 || ggml_is_empty(reader)) {
             continue;
+        }
+        if (j == stop) {
+            return false;
         }
         if (!ggml_cuda_is_view(reader)) {
             found.push_back(j);

@@ -33,6 +33,9 @@ const ggml_tensor * ggml_cuda_skip_views(const ggml_tensor * t);
 // The tensor behind the views that keep all of its elements in order.
 const ggml_tensor * ggml_cuda_skip_reshapes(const ggml_tensor * t);
 
+// Whether the graph may be a part that ends where an evaluation callback stops, which can then read the last node's operands.
+bool ggml_cuda_may_be_partial(const ggml_cgraph * cgraph);
+
 class ggml_cuda_graph_query {
 public:
     explicit ggml_cuda_graph_query(const ggml_cgraph * cgraph) : cgraph(cgraph) {}
@@ -61,6 +64,7 @@ public:
 
 protected:
     const ggml_cgraph * cgraph;
+    int                 stop = -1; // the position of a node whose operands the caller may read afterwards
 
 private:
     bool collect_readers(int i, std::vector<int> & found) const;

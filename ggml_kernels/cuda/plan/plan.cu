@@ -1,6 +1,7 @@
 #include "plan.cuh"
 
 #include "ggml-backend-impl.h"
+#include "ggml-cuda/device/launch.cuh"
 #include "q8-prepared.cuh"
 
 static std::vector<ggml_cuda_pass> & all_passes() {
@@ -12,6 +13,12 @@ bool ggml_cuda_add_pass(const ggml_cuda_pass & pass) {
     std::vector<ggml_cuda_pass> & passes = all_passes();
     passes.insert(std::find_if(passes.begin(), passes.end(), [&](const ggml_cuda_pass & p) { return p.order > pass.order; }), pass);
     return true;
+}
+
+// With none, the evaluation has to be upstream's in every respect.
+static bool any_pass_enabled() {
+    static const bool enabled = std::any_of(all_passes().begin(), all_passes().end(), [](const ggml_cuda_pass & pass) { return pass.enabled(); });
+    return enabled;
 }
 
 void ggml_cuda_arrange_graph(const int device, ggml_cgraph * cgraph, ggml_backend_graph_optimize_params * params) {
@@ -33,16 +40,50 @@ void ggml_cuda_graph_layout::keep_alive(const ggml_tensor * t, const int i) cons
     params->add_alloc_dep(params->user_data, const_cast<ggml_tensor *>(t), cgraph->nodes[i]);
 }
 
-void ggml_cuda_graph_layout::hoist(const int from, const int to) const {
+// Whether a writes in place to memory that b reads or writes. Most tensors have no address yet, so they go by their owner.
+static bool writes_under(const ggml_tensor * a, const ggml_tensor * b) {
+    if (ggml_op_is_empty(a->op) || (!a->view_src && !a->data)) {
+        return false;
+    }
+    const auto owner   = [](const ggml_tensor * t) { return t->view_src ? t->view_src : t; };
+    const auto touches = [&](const ggml_tensor * t) { return t && (owner(t) == owner(a) || (a->data && t->data && ggml_cuda_overlap(a, t))); };
+    return touches(b) || std::any_of(b->src, b->src + GGML_MAX_SRC, touches);
+}
+
+bool ggml_cuda_graph_layout::hoist(const int from, const int to) const {
+    const ggml_tensor * moved = node(from);
+
+    for (int i = to; i < from; ++i) {
+        if (std::count(moved->src, moved->src + GGML_MAX_SRC, node(i)) || writes_under(node(i), moved) || writes_under(moved, node(i))) {
+            return false;
+        }
+    }
     std::rotate(cgraph->nodes + to, cgraph->nodes + from, cgraph->nodes + from + 1);
+    return true;
+}
+
+// The backend compares the nodes themselves, with their flags, and the addresses and shapes of their sources.
+int64_t ggml_cuda_plan_key(const ggml_cgraph * cgraph, const int i) {
+    if (!any_pass_enabled()) {
+        return 0;
+    }
+    int64_t key = 2*(int64_t) ggml_node_get_use_count(cgraph, i) + ggml_cuda_may_be_partial(cgraph);
+    for (const ggml_tensor * src : cgraph->nodes[i]->src) {
+        key = 2*key + (src && ggml_cuda_is_constant(src));
+    }
+    return key;
 }
 
 static thread_local const ggml_cuda_plan * running_plan = nullptr;
 
 ggml_cuda_plan::ggml_cuda_plan(ggml_backend_cuda_context & ctx, const ggml_cgraph * cgraph, const bool may_fuse, const bool one_stream) :
-        ggml_cuda_graph_query(cgraph), ctx(ctx), may_fuse(may_fuse), step_of(cgraph->n_nodes, -1) {
+        ggml_cuda_graph_query(cgraph), ctx(ctx), may_fuse(may_fuse), one_stream(one_stream), step_of(cgraph->n_nodes, -1) {
+    if (any_pass_enabled() && ggml_cuda_may_be_partial(cgraph)) {
+        stop = size() - 1;
+        cuts.push_back(stop);
+    }
     for (const ggml_cuda_pass & pass : all_passes()) {
-        if (!one_stream || !pass.enabled()) {
+        if (!pass.enabled()) {
             continue;
         }
         for (int i = 0; i < size(); ++i) {
@@ -51,7 +92,8 @@ ggml_cuda_plan::ggml_cuda_plan(ggml_backend_cuda_context & ctx, const ggml_cgrap
             }
         }
     }
-    std::sort(claimed.begin(), claimed.end());
+    std::sort(cuts.begin(), cuts.end());
+    find_q8_expiries();
     place_q8_inputs();
     running_plan = this;
 }
@@ -86,18 +128,12 @@ bool ggml_cuda_plan::unchanged(const ggml_tensor * t, const int after, const int
     return true;
 }
 
-// The flash attention kernels are compiled with their loads of Q ahead of the dependent-launch wait, so they must not start early.
-bool ggml_cuda_plan::precedes_attention(const int position) const {
-    for (int i = position + 1; i < size(); ++i) {
-        if (ggml_cuda_does_work(node(i))) {
-            return node(i)->op == GGML_OP_FLASH_ATTN_EXT;
-        }
-    }
-    return false;
+void ggml_cuda_plan::cut_after(const int i) {
+    cuts.push_back(i + 1);
 }
 
 int ggml_cuda_plan::claim(const int hint, ggml_cuda_fusion fusion) {
-    if (!may_fuse && fusion.nodes.size() > 1) {
+    if (!one_stream || (!may_fuse && fusion.nodes.size() > 1)) {
         return -1;
     }
 
@@ -114,9 +150,6 @@ int ggml_cuda_plan::claim(const int hint, ggml_cuda_fusion fusion) {
         }
     }
     std::sort(positions.begin(), positions.end());
-    if (!fusion.holds_next_launch && precedes_attention(positions.back())) {
-        return -1;
-    }
 
     step s = {{}, fusion.outputs, positions.back(), std::move(fusion.launch)};
 
@@ -168,7 +201,7 @@ int ggml_cuda_plan::claim(const int hint, ggml_cuda_fusion fusion) {
 
     for (const int i : positions) {
         step_of[i] = steps.size();
-        claimed.push_back(i);
+        cuts.push_back(i);
     }
     steps.push_back(std::move(s));
     return positions.back();
@@ -176,8 +209,7 @@ int ggml_cuda_plan::claim(const int hint, ggml_cuda_fusion fusion) {
 
 ggml_cuda_q8_input * ggml_cuda_plan::share_q8(const ggml_tensor * t, const ggml_cuda_q8_layout layout, const int position) {
     for (auto it = q8_inputs.rbegin(); it != q8_inputs.rend(); ++it) {
-        if (it->tensor == t && it->columns.layout == layout &&
-                unchanged(t, std::min(it->first, position) - 1, std::max(it->last, position))) {
+        if (it->tensor == t && it->columns.layout == layout) {
             it->first = std::min(it->first, position);
             it->last  = std::max(it->last,  position);
             return &*it;
@@ -189,6 +221,30 @@ ggml_cuda_q8_input * ggml_cuda_plan::share_q8(const ggml_tensor * t, const ggml_
 ggml_cuda_q8_input * ggml_cuda_plan::find_q8(const ggml_tensor * t) {
     const auto it = std::find_if(q8_inputs.begin(), q8_inputs.end(), [&](const ggml_cuda_q8_input & q8) { return q8.tensor == t; });
     return it == q8_inputs.end() ? nullptr : &*it;
+}
+
+// Claims put writes off, so only after the last of them is it known what runs while a copy is in use.
+void ggml_cuda_plan::find_q8_expiries() {
+    for (ggml_cuda_q8_input & q8 : q8_inputs) {
+        const ggml_tensor * source = ggml_cuda_skip_views(q8.tensor);
+
+        int made_at = find(source, q8.first);
+        if (made_at >= 0 && step_of[made_at] >= 0) {
+            const step & maker = steps[step_of[made_at]];
+
+            // A write in place would have been one more reader, so floats that are left out never change.
+            if (!ggml_cuda_contains(maker.writes, source)) {
+                continue;
+            }
+            made_at = maker.position;
+        }
+        for (int i = q8.first; i < q8.last; ++i) {
+            if (i != made_at && conflicts(i, q8.tensor, /*t_is_written =*/ false)) {
+                q8_expiries.emplace_back(i, &q8);
+            }
+        }
+    }
+    std::sort(q8_expiries.begin(), q8_expiries.end(), [](const auto & a, const auto & b) { return a.first > b.first; });
 }
 
 // Inputs that are not alive at the same time share a slot, so a whole model needs one or two.
@@ -222,18 +278,22 @@ void ggml_cuda_plan::place_q8_inputs() {
 
 bool ggml_cuda_plan::run(const int i) {
     current = i;
+    for (; !q8_expiries.empty() && q8_expiries.back().first < i; q8_expiries.pop_back()) {
+        q8_expiries.back().second->ready = false;
+    }
     if (step_of[i] < 0) {
         return false;
     }
     if (const step & s = steps[step_of[i]]; s.position == i) {
+        ++ggml_cuda_launch_count;
         s.launch(ctx);
     }
     return true;
 }
 
 int ggml_cuda_plan::free_until(const int i) const {
-    const auto next = std::upper_bound(claimed.begin(), claimed.end(), i);
-    return next == claimed.end() ? size() : *next;
+    const auto next = std::upper_bound(cuts.begin(), cuts.end(), i);
+    return next == cuts.end() ? size() : *next;
 }
 
 const char * ggml_cuda_plan::prepared_q8_1(const ggml_tensor * src1) const {

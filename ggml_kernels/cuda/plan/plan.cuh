@@ -21,20 +21,20 @@ struct ggml_cuda_fusion {
     // Whether the kernel is right although an output overlaps an input. By default it never is.
     std::function<bool(const ggml_tensor * output, const ggml_tensor * input)> may_alias;
 
-    // Whether the next launch starts only once the outputs are in memory. By default it may start at once.
-    bool holds_next_launch = false;
+    bool holds_next_launch = false; // has no effect
 
     std::function<void(ggml_backend_cuda_context & ctx)> launch;
 };
 
 // The quantized copy of an activation, shared by the mat-vecs that read it. It is found by tensor, never by address.
+// The plan clears ready when anything writes the floats, so a reader that finds it false must quantize them itself.
 struct ggml_cuda_q8_input {
     const ggml_tensor *  tensor;
     ggml_cuda_q8_columns columns;       // the data is there from the first launch on
     ggml_cuda_tensors    readers;
     int                  first;         // the position that writes it
     int                  last;          // the last position that reads it
-    bool                 ready = false; // whether the launch that writes it has been made
+    bool                 ready = false; // whether a launch has written it, and the floats are still the same
 };
 
 class ggml_cuda_plan : public ggml_cuda_graph_query {
@@ -53,10 +53,13 @@ public:
     // Takes the nodes, which lie near position hint, if running them as one launch changes no result. Returns its position, or -1.
     int claim(int hint, ggml_cuda_fusion fusion);
 
+    // Keeps the backend's own fusions from joining node i with the nodes after it.
+    void cut_after(int i);
+
     // Whether nothing between the two positions writes the memory of t.
     bool unchanged(const ggml_tensor * t, int after, int before) const;
 
-    // The copy of t that a launch at this position can read. It is shared with earlier launches if t has not changed since.
+    // The copy of t that a launch at this position can read. All launches that ask for one layout share it.
     ggml_cuda_q8_input * share_q8(const ggml_tensor * t, ggml_cuda_q8_layout layout, int position);
     ggml_cuda_q8_input * find_q8(const ggml_tensor * t);
 
@@ -81,19 +84,26 @@ private:
     };
 
     bool conflicts(int position, const ggml_tensor * t, bool t_is_written) const;
-    bool precedes_attention(int position) const;
+    void find_q8_expiries();
     void place_q8_inputs();
 
     ggml_backend_cuda_context & ctx;
     const bool                  may_fuse;
+    const bool                  one_stream;
 
     std::vector<step>              steps;
     std::vector<int>               step_of; // for each node, or -1
-    std::vector<int>               claimed; // positions, ascending
+    std::vector<int>               cuts;    // the positions that no fusion of the backend may reach from before, ascending
     std::deque<ggml_cuda_q8_input> q8_inputs;
     ggml_cuda_pool_alloc<char>     scratch;
     int                            current = -1; // the node that is being evaluated
+
+    // The positions that write the floats of a quantized input, descending.
+    std::vector<std::pair<int, ggml_cuda_q8_input *>> q8_expiries;
 };
+
+// What a plan reads about node i beyond its tensors. A captured plan may be replayed only while this stays the same.
+int64_t ggml_cuda_plan_key(const ggml_cgraph * cgraph, int i);
 
 // The graph before its memory is allocated, when a pass can still make sure that its claims will be safe.
 // What a pass does here must not depend on the batch size, or each change of it would allocate the graph again.
@@ -105,8 +115,8 @@ public:
     // Keeps the memory of t from being reused until node i has run.
     void keep_alive(const ggml_tensor * t, int i) const;
 
-    // Moves a node to an earlier position. Its sources must come before that.
-    void hoist(int from, int to) const;
+    // Moves a node to an earlier position, unless it would overtake one of its sources or a conflicting write in place.
+    bool hoist(int from, int to) const;
 
     const int cc;
 

@@ -2,6 +2,7 @@
 
 #include "rank-key.cuh"
 #include "row-tile.cuh"
+#include "ggml-cuda/device/launch.cuh"
 #include "ggml-cuda/device/toggle.cuh"
 
 using argmax_tiling = ggml_cuda_row_tiling;
@@ -98,10 +99,10 @@ bool ggml_cuda_argmax_rows(ggml_backend_cuda_context & ctx, ggml_tensor * dst) {
     if (tiles > 1) {
         candidates.alloc(tiling.blocks);
     }
-    ggml_cuda_kernel_launch(is_small ? argmax_rows<1> : argmax_rows<4>, {dim3(tiling.blocks), tiling.block, 0, ctx.stream()},
+    ggml_cuda_launch(is_small ? argmax_rows<1> : argmax_rows<4>, {dim3(tiling.blocks), tiling.block, 0, ctx.stream()},
         rows, init_fastdiv_values(tiles), candidates.get(), indices);
     if (tiles > 1) {
-        ggml_cuda_kernel_launch(argmax_merge, {dim3(rows.count), dim3(warp_size), 0, ctx.stream()}, candidates.get(), tiles, indices);
+        ggml_cuda_launch(argmax_merge, {dim3(rows.count), dim3(warp_size), 0, ctx.stream()}, candidates.get(), tiles, indices);
     }
     return true;
 }

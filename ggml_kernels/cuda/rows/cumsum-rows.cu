@@ -1,6 +1,7 @@
 #include "cumsum-rows.cuh"
 
 #include "row-tile.cuh"
+#include "ggml-cuda/device/launch.cuh"
 #include "ggml-cuda/device/toggle.cuh"
 
 // Every sum is made of earlier values alone, added in an order that the shape fixes. Nothing is subtracted, and timing changes no bit.
@@ -204,7 +205,7 @@ bool ggml_cuda_cumsum_rows(ggml_backend_cuda_context & ctx, ggml_tensor * dst) {
 
     const ggml_cuda_kernel_launch_params params(dim3(tiling.blocks), tiling.block, 0, ctx.stream());
     if (tiling.tiles == 1) {
-        ggml_cuda_kernel_launch(cumsum_rows<4, false>, params, rows, cumsum_tree{}, (float *) dst->data);
+        ggml_cuda_launch(cumsum_rows<4, false>, params, rows, cumsum_tree{}, (float *) dst->data);
         return true;
     }
 
@@ -219,8 +220,8 @@ bool ggml_cuda_cumsum_rows(ggml_backend_cuda_context & ctx, ggml_tensor * dst) {
     ggml_cuda_pool_alloc<uint32_t> words(ctx.pool(), n_words);
     const cumsum_tree tree = {words.get(), words.get() + first_slot, (int) tiling.tiles, stride};
 
-    ggml_cuda_kernel_launch(cumsum_reset, {dim3((n_words - 1)/tiling.block.x + 1), tiling.block, 0, ctx.stream()}, words.get(), n_words);
+    ggml_cuda_launch(cumsum_reset, {dim3((n_words - 1)/tiling.block.x + 1), tiling.block, 0, ctx.stream()}, words.get(), n_words);
     const auto kernel = groups == 16 ? cumsum_rows<8, true, true> : groups == 8 ? cumsum_rows<8, true> : cumsum_rows<4, true>;
-    ggml_cuda_kernel_launch(kernel, params, rows, tree, (float *) dst->data);
+    ggml_cuda_launch(kernel, params, rows, tree, (float *) dst->data);
     return true;
 }

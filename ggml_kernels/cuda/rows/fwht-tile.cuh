@@ -2,8 +2,8 @@
 
 #include "ggml-cuda/common.cuh"
 
-// The unscaled Walsh-Hadamard transform of 2^LOG_N values by one block, in three passes.
-// Every butterfly is between two registers. Between passes the block transposes through shared memory, to bring other bits of the index into registers.
+// The unscaled Walsh-Hadamard transform of 2^LOG_N values by one block, in three phases.
+// Every butterfly is between two registers. Between phases the block transposes through shared memory, to bring other bits of the index into registers.
 // No shuffle is used, so the width of a warp does not matter.
 template <int LOG_N>
 struct fwht_tile {
@@ -15,14 +15,14 @@ struct fwht_tile {
 
     static constexpr int shared_floats = N + N/E;
 
-    // The first pass has bits 0 and 1 and those from TOP on in registers: that is how a block loads float4.
+    // The first phase has bits 0 and 1 and those from TOP on in registers: that is how a block loads float4.
     // The second has the bits from 2 to HIGH, and the third those from HIGH on, of which it does the ones below TOP.
     static constexpr int TOP  = LOG_N - LOG_E + 2;
     static constexpr int HIGH = LOG_E + 2;
 
-    static_assert(HIGH >= 5 && HIGH + LOG_E <= LOG_N, "a warp must store whole lines after the third pass");
+    static_assert(HIGH >= 5 && HIGH + LOG_E <= LOG_N, "a warp must store whole lines after the third phase");
 
-    // Where the float4 in v[4*k] belongs in the first pass.
+    // Where the float4 in v[4*k] belongs in the first phase.
     static __device__ __forceinline__ int first_index(const int k) {
         return 4*(k*T + threadIdx.x);
     }
@@ -33,7 +33,7 @@ struct fwht_tile {
         return ((threadIdx.x >> P) << (P + LOG_E)) | (threadIdx.x & ((1 << P) - 1));
     }
 
-    // v comes in the order of the first pass, and leaves in that of the third.
+    // v comes in the order of the first phase, and leaves in that of the third.
     static __device__ __forceinline__ void transform(float * v, float * shared) {
         butterflies<LOG_E>(v);
         float * first = shared + padded(first_index(0));
@@ -42,7 +42,7 @@ struct fwht_tile {
             *(float4 *) (first + padded(4*k*T)) = make_float4(v[4*k], v[4*k + 1], v[4*k + 2], v[4*k + 3]);
         }
 
-        // A thread writes back to where it read, so one barrier a pass is enough.
+        // A thread writes back to where it read, so one barrier a phase is enough.
         float * second = gather<2>(v, shared);
         butterflies<LOG_E>(v);
 #pragma unroll
@@ -55,7 +55,7 @@ struct fwht_tile {
     }
 
 private:
-    // Four floats of padding after each run of the second pass keep every access free of bank conflicts.
+    // Four floats of padding after each run of the second phase keep every access free of bank conflicts.
     static constexpr __device__ __forceinline__ int padded(const int i) {
         return i + 4*(i >> HIGH);
     }

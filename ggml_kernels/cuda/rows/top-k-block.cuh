@@ -23,7 +23,7 @@ struct top_k_cut {
 };
 
 struct top_k_shared {
-    int       bins[TOP_K_BINS]; // zero between passes
+    int       bins[TOP_K_BINS]; // zero between sweeps
     int       warp_counts[2][TOP_K_MAX_THREADS/WARP_SIZE];
     top_k_cut cut;
 
@@ -105,7 +105,7 @@ static __device__ __forceinline__ int top_k_count(int (&before)[groups], const u
 }
 
 // Finds the k best of n values, the earlier one among equals, and calls emit(slot, key, position) for each, with slots in the order of the positions.
-// load(values, tile) gets a thread's values or keys. Resident ones fit in one tile and are loaded once; others are loaded in each pass.
+// load(values, tile) gets a thread's values or keys. Resident ones fit in one tile and are loaded once; others are loaded in each sweep.
 // It ends with a barrier, so all threads see what emit wrote. Returns a key that those k reach.
 template <int groups, bool resident, typename Four, typename Load, typename Emit>
 static __device__ __forceinline__ uint32_t top_k_select(top_k_shared & shared, const uint32_t n, const int k, const Load & load, const Emit & emit) {

@@ -1,6 +1,7 @@
 #include "top-k-rows.cuh"
 
 #include "ggml-cuda/argsort.cuh"
+#include "ggml-cuda/device/launch.cuh"
 #include "ggml-cuda/device/toggle.cuh"
 #include "top-k-block.cuh"
 
@@ -169,7 +170,7 @@ static void top_k_rows_cuda(const top_k_args & args, const int64_t n, const int 
     const size_t nbytes_shared = top_k_sort_entries(args.k)*sizeof(rank_entry) + (chunked ? args.k*sizeof(uint32_t) : 0);
 
     const auto kernel = args.k <= TOP_K_MAX_SORTED ? top_k_rows<groups, resident, chunked, true> : top_k_rows<groups, resident, chunked, false>;
-    ggml_cuda_kernel_launch(kernel, {dim3(n_rows), dim3(threads), nbytes_shared, stream}, args);
+    ggml_cuda_launch(kernel, {dim3(n_rows), dim3(threads), nbytes_shared, stream}, args);
 }
 
 // The size of chunk that leaves the block the fewest values, or 0 if that is not under half of the row. A chunk has 1 to 32 lanes.
@@ -203,7 +204,7 @@ bool ggml_cuda_top_k_rows(ggml_backend_cuda_context & ctx, ggml_tensor * dst) {
             team *= 2;
         }
         const dim3 block(team, TOP_K_THREADS/team);
-        ggml_cuda_kernel_launch(top_k_short, {dim3((rows.count - 1)/block.y + 1), block, 0, ctx.stream()}, args);
+        ggml_cuda_launch(top_k_short, {dim3((rows.count - 1)/block.y + 1), block, 0, ctx.stream()}, args);
         return true;
     }
 
@@ -223,7 +224,7 @@ bool ggml_cuda_top_k_rows(ggml_backend_cuda_context & ctx, ggml_tensor * dst) {
 
     for (; args.first_row < rows.count; args.first_row += batch) {
         const int n_rows = std::min<int64_t>(batch, rows.count - args.first_row);
-        ggml_cuda_kernel_launch(top_k_maxima, {dim3(n_rows*tiles), dim3(TOP_K_THREADS), 0, ctx.stream()}, args, init_fastdiv_values(tiles));
+        ggml_cuda_launch(top_k_maxima, {dim3(n_rows*tiles), dim3(TOP_K_THREADS), 0, ctx.stream()}, args, init_fastdiv_values(tiles));
         top_k_rows_cuda<true>(args, std::max(args.n_maxima, k << args.log_chunk), n_rows, warp_size, ctx.stream());
     }
     return true;

@@ -1,5 +1,6 @@
 #include "tri-rows.cuh"
 
+#include "ggml-cuda/device/launch.cuh"
 #include "ggml-cuda/device/toggle.cuh"
 
 static constexpr int TRI_THREADS = 256;
@@ -75,7 +76,7 @@ static void tri_rows_cuda(const T * src, T * dst, const int64_t n, const int64_t
             type == GGML_TRI_TYPE_LOWER_DIAG || type == GGML_TRI_TYPE_UPPER,
             type == GGML_TRI_TYPE_LOWER_DIAG || type == GGML_TRI_TYPE_LOWER,
         };
-        ggml_cuda_kernel_launch(tri_rows<T, width>, {dim3((args.vectors - 1)/(TRI_THREADS*TRI_GROUPS) + 1), dim3(TRI_THREADS), 0, stream}, args);
+        ggml_cuda_launch(tri_rows<T, width>, {dim3((args.vectors - 1)/(TRI_THREADS*TRI_GROUPS) + 1), dim3(TRI_THREADS), 0, stream}, args);
     }
 }
 
