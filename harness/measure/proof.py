@@ -24,6 +24,11 @@ def count_kernels(launches: Iterable[Launch]) -> dict[str, int]:
     return dict(Counter(launch.name for launch in launches if launch.is_kernel))
 
 
+def ran(kernel: str, launched: Iterable[str]) -> bool:
+    """A kernel's name also stands for its variants: `fattn_split` for `fattn_split_long`."""
+    return any(f"{name}_".startswith(f"{kernel}_") for name in launched)
+
+
 def violations(expectation: Expectation, arm: Arm, series: Series, launched: dict[str, int]) -> list[str]:
     """Every way in which the kernels that were `launched` contradict the arm's toggles."""
     if not launched:
@@ -33,9 +38,9 @@ def violations(expectation: Expectation, arm: Arm, series: Series, launched: dic
     found = []
     for patch in series.patches:
         if patch.name in off:
-            ran = [kernel for kernel in patch.kernels if kernel in launched]
-            found += [f"{kernel} ran in the {arm.name} arm, where {patch.name} is off" for kernel in ran]
+            present = [kernel for kernel in patch.kernels if ran(kernel, launched)]
+            found += [f"{kernel} ran in the {arm.name} arm, where {patch.name} is off" for kernel in present]
         elif expectation.superseded.get(patch.name) not in on:
-            absent = [kernel for kernel in expectation.expects.get(patch.name, ()) if kernel not in launched]
+            absent = [kernel for kernel in expectation.expects.get(patch.name, ()) if not ran(kernel, launched)]
             found += [f"{kernel} did not run in the {arm.name} arm, where {patch.name} is on" for kernel in absent]
     return found

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from harness.check.pool import CheckResult
-from harness.measure import stats
+from harness.measure import proof, stats
 from harness.measure.arms import LEGACY, PATCHED
 from harness.measure.result import ALL_LEGACY, STOCK, Check, Result, Row
 from harness.measure.stats import Speedup
@@ -65,7 +65,8 @@ class Findings:
     def patches_seen(self) -> list[str]:
         """The flipped patches that launched a kernel in the patched arm."""
         launched = self.row.kernels.get(PATCHED, {})
-        return [patch for patch, kernels in self.result.flipped.items() if launched.keys() & set(kernels)]
+        flipped = self.result.flipped.items()
+        return [patch for patch, kernels in flipped if any(proof.ran(kernel, launched) for kernel in kernels)]
 
     def is_complete(self) -> bool:
         return all(len(samples) >= self.row.wanted for samples in self.row.samples.values())

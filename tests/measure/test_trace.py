@@ -70,6 +70,8 @@ def test_a_trace_of_op_rows_is_cut_at_the_markers(monkeypatch):
         ("matvec", ["prep_activations", "matvec_siblings"], None),
         ("fwht", ["matvec_rows", "prep_activations"], "prep_activations ran"),
         ("fwht", ["matvec_siblings"], "matvec_rows did not run"),
+        ("fwht", ["matvec_rows_wide", "prep_activations_residual"], "prep_activations ran"),
+        ("fwht", ["matvec_rowsum"], "matvec_rows did not run"),
         (None, [], "no kernel ran on the GPU"),
     ],
 )
