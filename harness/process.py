@@ -10,6 +10,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from harness.errors import CheckFailed, UserError
+from harness.redact import redacted
 
 Command = Sequence[str | Path]
 
@@ -118,7 +119,7 @@ def describe_failure(completed: subprocess.CompletedProcess[str]) -> str:
     """How a child ended, and the last lines that it printed."""
     status = completed.returncode
     ending = f"exited with status {status}" if status >= 0 else f"was killed ({signal.strsignal(-status)})"
-    lines = (completed.stderr.strip() or completed.stdout.strip()).splitlines()[-_QUOTED_LINES:]
+    lines = redacted(completed.stderr.strip() or completed.stdout.strip()).splitlines()[-_QUOTED_LINES:]
     return "\n  ".join([f"{Path(completed.args[0]).name} {ending}{':' if lines else ''}", *lines])
 
 

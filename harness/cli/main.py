@@ -5,20 +5,35 @@ import pkgutil
 import signal
 import sys
 from types import FrameType
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import typer
+from typer.core import TyperGroup
 
 from harness import cli, process
 from harness.console import note
 from harness.errors import HarnessError, UserError
+from harness.redact import redacted
 
 _INTERRUPTED = 128 + signal.SIGINT
 
 
+class _Commands(TyperGroup):
+    def invoke(self, ctx: Any) -> Any:
+        """A usage error quotes the argument at fault, which may be a URL with a password."""
+        try:
+            return super().invoke(ctx)
+        except Exception as error:  # Typer's versions differ in the class.
+            if isinstance(message := vars(error).get("message"), str):
+                vars(error)["message"] = redacted(message)
+            raise
+
+
 def create_app() -> typer.Typer:
     """The `harness` command with all its subcommands."""
-    app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
+    app = typer.Typer(
+        cls=_Commands, no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None
+    )
 
     @app.callback()
     def harness() -> None:

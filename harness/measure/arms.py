@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 
 from harness.build.builds import Build
 from harness.errors import UserError
+from harness.redact import redacted
 from harness.source.series import Series
 
 PATCHED = "patched"
@@ -67,7 +68,8 @@ def device(build: Build) -> str:
 
 def inherited_variables() -> dict[str, str]:
     """The user's variables that reach every arm and can change a timing."""
-    return {name: value for name, value in os.environ.items() if _RECORDED.match(name) and not _CLEARED.match(name)}
+    names = (name for name in os.environ if _RECORDED.match(name) and not _CLEARED.match(name))
+    return {name: redacted(os.environ[name]) for name in names}
 
 
 def _toggles(series: Series) -> dict[str, str]:

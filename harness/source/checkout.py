@@ -7,6 +7,7 @@ from pathlib import Path
 
 from harness import process
 from harness.errors import UserError
+from harness.redact import without_password_of
 
 APPLIED = "refs/ggml-kernels/applied"
 """Where the harness last left HEAD. Any other HEAD is someone's work."""
@@ -105,7 +106,7 @@ class Checkout:
         env = os.environ | self._location() | {"GIT_TERMINAL_PROMPT": "0"}
         fetched = process.run(["git", "fetch", "--quiet", "--no-tags", "--depth=1", "--", source, commit], env=env)
         if fetched.returncode != 0:
-            raise GitError(fetched.stderr.partition("\n")[0].removeprefix("fatal: "))
+            raise GitError(without_password_of(source, fetched.stderr).partition("\n")[0].removeprefix("fatal: "))
 
     def require_committed(self, remedy: str) -> None:
         """Refuse uncommitted edits. `remedy` says how to keep them."""

@@ -7,6 +7,7 @@ from pathlib import Path
 from harness import process
 from harness.console import note
 from harness.errors import UserError
+from harness.redact import redacted
 from harness.source import download
 from harness.source.checkout import Checkout, GitError
 from harness.source.series import Pin
@@ -20,8 +21,9 @@ def _ask(clone: Path, *args: str) -> str:
     return process.run(["git", "-C", clone, *args]).stdout.partition("\n")[0]
 
 
-def _without_password(url: str) -> str:
-    return re.sub(r"^(https?://)[^/]*@", r"\1", url)
+def _public(url: str) -> str:
+    """A URL that has to go on working, so an @ in its path stays."""
+    return redacted(url) if re.match(r"[^/]*//[^/]*@", url) else url
 
 
 def _fetch(checkout: Checkout, source: str, ref: str, shown: str) -> str:
@@ -50,9 +52,9 @@ def fetch(checkout: Checkout, upstream: str, ref: str | None) -> Pin:
         ref = ref or "HEAD"
         named = _ask(local, "rev-parse", "--verify", "--quiet", "--end-of-options", f"{ref}^{{commit}}")
         commit = _fetch(checkout, str(local), named or ref, upstream)
-        return Pin(commit, url=_without_password(_published_at(local, commit)))
+        return Pin(commit, url=_public(_published_at(local, commit)))
     if not PACKAGE.fullmatch(upstream):
-        url = _without_password(upstream)
+        url = _public(upstream)
         return Pin(_fetch(checkout, upstream, ref or "HEAD", url), url=url)
     if ref:
         raise UserError(f"{upstream} carries one commit. Leave --to out, or pass --upstream a clone or URL.")
