@@ -27,6 +27,11 @@ def home() -> Path:
     return Path(chosen).expanduser().resolve() if chosen else platformdirs.user_cache_path("ggml-kernels")
 
 
+def state() -> Path:
+    """The place, outside the cache, of work that cannot be made again."""
+    return platformdirs.user_state_path("ggml-kernels")
+
+
 def data(name: str) -> Path:
     """One of DATA_FOLDERS: inside the package in a wheel, and beside it in a checkout or a bundle."""
     installed = PACKAGE / "data"

@@ -158,6 +158,7 @@ def miniature(tmp_path: Path, monkeypatch: pytest.MonkeyPatch) -> Miniature:
     place = tmp_path / "a café"
     project = Miniature(place / "project", place / "upstream", place / "home")
     monkeypatch.setenv("GGML_KERNELS_HOME", str(project.home))
+    monkeypatch.setenv("XDG_STATE_HOME", str(place / "state"))
     monkeypatch.setenv("GIT_CONFIG_GLOBAL", os.devnull)
     monkeypatch.delenv(series.DRAFTS, raising=False)
 

@@ -7,12 +7,13 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import LogLocator
 
-from harness import paths
+from harness import outputs, paths
 from harness.attention import report
 from harness.attention.result import Result
 
 _MARKERS = "os^Dv<>"
 _LINEAR_BELOW = 0.01
+_CAPTION = "a setting below the dashed line passes"
 
 
 def write(result: Result, folder: Path) -> list[Path]:
@@ -56,8 +57,9 @@ def write(result: Result, folder: Path) -> list[Path]:
     keys += [key(name, marker) for name, marker in markers.items()]
     keys += [key(type, filled=type == types[0]) for type in types]
     figure.legend(handles=keys, loc="outside right center", frameon=False)
-    figure.suptitle(f"{report.device(result)}: a setting below the dashed line passes", parse_math=False)
+    figure.suptitle(f"{report.device(result)}: {_CAPTION}", parse_math=False)
     path = folder / "error.svg"
+    outputs.require_replaceable(path, outputs.holds(_CAPTION), "a plot of an evaluation")
     # Text stays text in an SVG, and the same result gives the same bytes.
     with rc_context({"svg.fonttype": "none", "svg.hashsalt": "eval"}), paths.atomic_write(path) as partial:
         figure.savefig(partial, dpi=120, metadata={"Date": None})

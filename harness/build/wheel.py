@@ -2,9 +2,10 @@
 
 import shutil
 import sys
+import zipfile
 from pathlib import Path
 
-from harness import paths, process
+from harness import outputs, paths, process
 from harness.build import payload
 from harness.build.payload import Payload
 from harness.console import note
@@ -55,6 +56,7 @@ def pack(pin: Pin, carried: Payload, folder: Path) -> Path:
         options = ["--no-deps", "--config-settings=wheel.cmake=false", "--config-settings=wheel.platlib=true"]
         process.output([sys.executable, "-m", "pip", "wheel", *options, "-w", top / "dist", top], "pack the wheel")
         (made,) = (top / "dist").iterdir()
+        outputs.require_replaceable(folder / made.name, zipfile.is_zipfile, "a wheel")
         with paths.atomic_write(folder / made.name) as partial:
             shutil.move(made, partial)
     return folder / made.name

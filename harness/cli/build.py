@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 from tabulate import tabulate
 
-from harness import paths
+from harness import outputs, paths
 from harness.build import builds, gpu, strict
 from harness.build import bundle as bundling
 from harness.build.doctor import examine
@@ -54,6 +54,7 @@ def bundle(
     if arch is None and not cpu:
         raise UserError("this machine has no NVIDIA GPU. Name the box's with --arch, such as --arch 90 for an H100.")
     output = output or Path("dist", f"ggml-kernels-{'cpu' if cpu else f'sm{arch}'}.tar.xz")
+    outputs.require_replaceable(output, outputs.is_tar_of(f"{bundling.FOLDER}/builds/"), "a bundle")
     output.parent.mkdir(parents=True, exist_ok=True)
     with paths.cache_lock():
         carried = {"patched": builds.ensure(cpu=cpu, arch=arch)}

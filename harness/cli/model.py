@@ -19,7 +19,7 @@ def synth_command(
     if folded:
         chosen = shapes.get(chosen.name + shapes.FOLDED_SUFFIX)
     if output:
-        (synth.write_lora if lora else synth.write_model)(chosen, output)
+        synth.write_to(chosen, output, lora=lora)
     else:
         output = (synth.ensure_lora if lora else synth.ensure)(chosen.spec)
     print(output)

@@ -1,14 +1,17 @@
-"""`harness apply` and `harness export`."""
+"""`harness apply`, `harness export` and `harness recover`."""
 
+import time
 from pathlib import Path
 from typing import Annotated
 
 import typer
+from tabulate import tabulate
 
 from harness.console import note
 from harness.errors import CheckFailed, UserError
+from harness.recover import recover
+from harness.source import copies, series, tree
 from harness.source import export as exporting
-from harness.source import series, tree
 
 
 def apply(
@@ -46,7 +49,22 @@ def export(
         note("nothing to export")
 
 
+def recover_command(
+    commit: Annotated[str | None, typer.Argument(help="The last commit of the copy to bring back.")] = None,
+) -> None:
+    """List the copies of your commits to the cache's trees, or bring one back."""
+    if commit is not None:
+        print(recover(commit))
+    elif found := copies.listed():
+        rows = [(copy.commit, copy.tree, time.ctime(copy.path.stat().st_mtime), copy.subject) for copy in found]
+        print(tabulate(rows, tablefmt="plain", disable_numparse=True))
+        note(f"these are in {copies.folder()}. `harness recover COMMIT` brings one back")
+    else:
+        note(f"there is no copy in {copies.folder()}")
+
+
 def register(app: typer.Typer) -> None:
     """Add the commands to `app`."""
     app.command()(apply)
     app.command()(export)
+    app.command("recover")(recover_command)

@@ -4,6 +4,7 @@ A weight W becomes W D H, and llama.cpp feeds it H D x. D holds the signs, and b
 The embedding's rows are rotated in the same way, so a tied output needs no copy.
 """
 
+import filecmp
 import math
 from collections.abc import Iterator
 from pathlib import Path
@@ -12,6 +13,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from harness import outputs, paths
 from harness.console import note
 from harness.errors import UserError
 from harness.models import hadamard, inspect, writer
@@ -29,6 +31,8 @@ def fold(source: Path, target: Path, block: int | None = None) -> int:
     _check_model(model, outline, target)
     widths = _widths(model, outline)
     block = _choose_block(widths, block)
+    own = f"{source} folded in this way"
+    outputs.require_replaceable(target, lambda existing: inspect.validate(existing).folded, own)
 
     note(f"folding {len(widths)} tensors with a block of {block}")
     reader = inspect.read(source)
@@ -41,9 +45,13 @@ def fold(source: Path, target: Path, block: int | None = None) -> int:
         )
         for tensor in reader.tensors
     ]
+    paths.require_space(target, sum(tensor.nbytes for tensor in tensors))
     header = _copy_metadata(reader)
     hadamard.describe(header, widths, block)
-    writer.write(target, header, tensors)
+    with paths.atomic_write(target) as partial:
+        writer.write(partial, header, tensors)
+        # Only the weights tell two folded models of one shape apart.
+        outputs.require_replaceable(target, lambda existing: filecmp.cmp(existing, partial, shallow=False), own)
     return block
 
 

@@ -8,10 +8,10 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from harness import paths
+from harness import outputs, paths
 from harness.console import note
 from harness.errors import UserError
-from harness.models import hadamard, layout, mixes, random_weights, shapes, writer
+from harness.models import hadamard, inspect, layout, mixes, random_weights, shapes, writer
 from harness.models.inspect import RANDOM_WEIGHTS_KEY
 from harness.models.shapes import Shape
 from harness.source import gguf_py
@@ -32,6 +32,18 @@ def ensure_lora(spec: str) -> Path:
     """The cached adapter for the model of a spec, written first if need be."""
     shape = shapes.get(spec)
     return _cached(f"{shape.spec}-lora", shape, write_lora)
+
+
+def write_to(shape: Shape, path: Path, *, lora: bool) -> None:
+    """Write a model or its adapter to a user's path, replacing nothing but an earlier copy of the same."""
+
+    def is_own(existing: Path) -> bool:
+        reader = inspect.read(existing, arrays=False)
+        found = [inspect.value(reader, key) for key in (RANDOM_WEIGHTS_KEY, "general.name", "general.type")]
+        return found == [True, _name(shape), "adapter" if lora else None]
+
+    outputs.require_replaceable(path, is_own, f"the random-weight {'adapter' if lora else 'model'} {shape.spec}")
+    (write_lora if lora else write_model)(shape, path)
 
 
 def write_model(shape: Shape, path: Path) -> None:
@@ -90,9 +102,13 @@ def _tensors(shape: Shape) -> list[writer.Tensor]:
     return tensors
 
 
+def _name(shape: Shape) -> str:
+    return f"{shape.spec} (random weights)"
+
+
 def _header(shape: Shape) -> Any:
     header = writer.header_class()(None, shape.arch)
-    header.add_name(f"{shape.spec} (random weights)")
+    header.add_name(_name(shape))
     header.add_bool(RANDOM_WEIGHTS_KEY, True)
     return header
 

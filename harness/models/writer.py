@@ -16,7 +16,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from harness import paths
-from harness.errors import UserError
 from harness.source import gguf_py
 
 CHUNK_ELEMENTS = 1 << 22
@@ -80,8 +79,6 @@ def header_class() -> Any:
 def write(path: Path, header: Any, tensors: Sequence[Tensor], *, threads: int = 1) -> None:
     """Write the metadata of `header`, a `GGUFWriter` with no file, and then the tensors. It is all or nothing."""
     gguf = gguf_py.load()
-    if path.is_dir():
-        raise UserError(f"{path} is a folder. Name a file to write.")
     paths.require_space(path, sum(tensor.nbytes for tensor in tensors))
     for tensor in tensors:
         header.add_tensor_info(tensor.name, tensor.shape, None, tensor.nbytes, gguf.GGMLQuantizationType[tensor.type])

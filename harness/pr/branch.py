@@ -7,7 +7,7 @@ from harness import paths, process
 from harness.errors import UserError
 from harness.pr import fixes
 from harness.pr.fixes import Fix
-from harness.source import commits, tree
+from harness.source import commits, copies, tree
 from harness.source.checkout import Checkout, GitError
 from harness.source.patchfile import PatchFile
 from harness.source.series import Pin, Series
@@ -58,14 +58,14 @@ class Branch:
 
 def of_patch(series: Series, name: str) -> Branch:
     """One commit for the patch, after one for each that it depends on."""
-    checkout, patches = _checkout(series.pin), series.with_dependencies(name)
+    checkout, patches = checkout_at(series.pin), series.with_dependencies(name)
     joined = commits.join(checkout, series, patches)
     return _branch(checkout, series.pin, name, [(p.name, commit) for p, commit in zip(patches, joined, strict=True)])
 
 
 def of_fix(series: Series, fix: Fix) -> Branch:
     """One commit for the test, then one for the fix."""
-    checkout, pin, path = _checkout(series.pin), series.pin.commit, fix.path(series)
+    checkout, pin, path = checkout_at(series.pin), series.pin.commit, fix.path(series)
     if not path.exists():
         raise UserError(f"{path} is missing. Restore it, or take it out of fixes.toml.")
     with commits.staging(checkout, pin) as stage:
@@ -91,10 +91,10 @@ def _branch(checkout: Checkout, pin: Pin, name: str, steps: Sequence[tuple[str, 
     return Branch(checkout, f"pr/{name}", pin.commit, made[1:])
 
 
-def _checkout(pin: Pin) -> Checkout:
-    """Its builds lie beside it, so that building a fix leaves the series' binaries alone."""
+def checkout_at(pin: Pin) -> Checkout:
+    """The branches' checkout. Its builds lie beside it, so that building a fix leaves the series' binaries alone."""
     stock = tree.stock(pin)
-    path = paths.home() / "trees" / "pr" / stock.path.name
+    path = paths.home() / "trees" / copies.PR_TREE / stock.path.name
     path.mkdir(parents=True, exist_ok=True)
     checkout = Checkout(path)
     checkout.git("init", "--quiet")
@@ -102,4 +102,5 @@ def _checkout(pin: Pin) -> Checkout:
         checkout.fetch(str(stock.path), pin.commit)
     if not checkout.resolve("HEAD"):
         checkout.move_to(pin.commit, KEEP_EDITS)
+    copies.watch(checkout)
     return checkout

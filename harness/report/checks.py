@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 
+from harness import outputs
 from harness.check.pool import CheckResult
 from harness.errors import UserError
 from harness.measure.result import Check, Conditions
@@ -14,6 +15,8 @@ from harness.report.text import Report
 
 KIND = "check"
 FORMAT = 1
+
+_MAX_BYTES = 64 << 20
 
 
 @dataclass
@@ -42,6 +45,18 @@ class CheckFile:
 
 def load(path: Path) -> CheckFile:
     return read(path, CheckFile, KIND, FORMAT, "harness check")
+
+
+def require_replaceable(path: Path, gpu: str | None, only: str | None) -> None:
+    """Refuse to write over anything but an earlier check of the same patches on the same model of GPU."""
+
+    def is_own(existing: Path) -> bool:
+        if existing.stat().st_size > _MAX_BYTES:
+            return False
+        earlier = load(existing).conditions
+        return (earlier.gpu, earlier.only) == (gpu, only)
+
+    outputs.require_replaceable(path, is_own, f"a check of {only or 'the whole series'} on the {gpu or 'CPU'}")
 
 
 def table(title: str, checks: Sequence[Check | CheckResult]) -> Table:

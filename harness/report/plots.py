@@ -6,7 +6,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator, NullFormatter, PercentFormatter, StrMethodFormatter
 
-from harness import paths
+from harness import outputs, paths
 from harness.measure.arms import LEGACY, PATCHED
 from harness.measure.result import Result
 from harness.report.analysis import Findings, findings
@@ -14,6 +14,7 @@ from harness.report.analysis import Findings, findings
 _GREY, _BLUE = "#8a8a8a", "#0072b2"
 _COLOURS = {"faster": _BLUE, "slower": "#d55e00"}
 _BAR = 0.38
+_SOFTWARE = "ggml-kernels report"
 
 
 def write(result: Result, folder: Path) -> list[Path]:
@@ -26,12 +27,13 @@ def write(result: Result, folder: Path) -> list[Path]:
     written = []
     for name, (draw, shown) in plots.items():
         if shown:
+            outputs.require_replaceable(folder / name, outputs.holds(_SOFTWARE), "a plot of `harness report`")
             figure = Figure(figsize=(10, 1.6 + 0.3 * len(shown)), layout="constrained")
             axes = figure.subplots()
             draw(axes, shown)
             _label(axes, result, shown)
             with paths.atomic_write(folder / name) as partial:
-                figure.savefig(partial, dpi=120)
+                figure.savefig(partial, dpi=120, metadata={"Software": _SOFTWARE})
             written.append(folder / name)
     return written
 

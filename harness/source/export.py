@@ -1,12 +1,13 @@
 """Splits the patched tree's commits back into patches/ and ggml_kernels/."""
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from harness import paths, process
+from harness import outputs, paths, process
 from harness.errors import UserError
-from harness.source import commits, tree
+from harness.source import commits, copies, tree
 from harness.source.checkout import APPLIED, Checkout, GitError
 from harness.source.patchfile import PatchFile
 from harness.source.series import Series, read_text
@@ -144,6 +145,7 @@ def export(series: Series, *, dry_run: bool = False) -> Drift:
                 for file in drift.to_remove:
                     file.unlink(missing_ok=True)
                 checkout.git("update-ref", APPLIED, "HEAD")
+                copies.drop_exported(checkout)
             tree.apply(series, only=tree.selection())
     return drift
 
@@ -152,9 +154,23 @@ def standalone(series: Series, folder: Path) -> list[Path]:
     """Write whole patches, new files included, that plain `git am` applies to the pin."""
     with paths.cache_lock():
         checkout = tree.apply(series, only=tree.selection())
-        written = []
-        for number, (name, [(commit, _)]) in enumerate(_commits_by_patch(checkout, "HEAD").items(), 1):
-            mail = checkout.git("format-patch", "--stdout", "--no-signature", f"{commit}^..{commit}")
-            written.append(folder / f"{number:04}-{name}.patch")
-            paths.write_if_changed(written[-1], mail.encode())
-    return written
+        mails = {
+            folder / f"{number:04}-{name}.patch": _mail(checkout, commit)
+            for number, (name, [(commit, _)]) in enumerate(_commits_by_patch(checkout, "HEAD").items(), 1)
+        }
+        for path in mails:
+            outputs.require_replaceable(path, lambda old: _is_unedited(checkout, old), "a patch as `export` wrote it")
+        for path, mail in mails.items():
+            paths.write_if_changed(path, mail)
+    return list(mails)
+
+
+def _mail(checkout: Checkout, commit: str) -> bytes:
+    return checkout.git("format-patch", "--stdout", "--no-signature", f"{commit}^..{commit}").encode()
+
+
+def _is_unedited(checkout: Checkout, path: Path) -> bool:
+    """Whether the file is still the mail of the commit that it names. The tree keeps its earlier commits."""
+    content = path.read_bytes()
+    named = re.match(rb"From ([0-9a-f]{40}) ", content)
+    return named is not None and content == _mail(checkout, named[1].decode())

@@ -3,7 +3,9 @@
 Each run merges every patch anew from the repository. All that is kept between runs is the conflicts' resolutions.
 """
 
+import hashlib
 import json
+import os
 import re
 import shlex
 import shutil
@@ -55,8 +57,16 @@ class _State:
         paths.write_if_changed(_state_path(), json.dumps(asdict(self)).encode())
 
 
-def _folder() -> Path:
+def _link() -> Path:
     return paths.home() / "rebase"
+
+
+def _folder() -> Path:
+    """Outside the cache, since resolutions cannot be made again. Each cache has its own, and a link to it."""
+    folder = paths.state() / "rebases" / hashlib.sha256(os.fsencode(paths.home())).hexdigest()[:12]
+    if _link().is_dir() and not _link().is_symlink():  # a rebase that was begun in the cache
+        return _link()
+    return folder
 
 
 def _state_path() -> Path:
@@ -81,6 +91,7 @@ def _forget() -> None:
     _state_path().unlink(missing_ok=True)
     if _folder().exists():
         shutil.rmtree(_folder())
+    _link().unlink(missing_ok=True)
 
 
 def _everything(root: Path | None) -> Series:
@@ -197,7 +208,9 @@ def _run(state: _State, patches: Series) -> Report:
         state.stopped, state.onto = conflict.patch.name, conflict.onto
         state.hooks[state.stopped] = PatchFile.read(patches.patch_path(conflict.patch)).hooks
         state.save()
-        return Report(outcomes, _next_commands(work, conflict))
+        if not os.path.lexists(_link()):
+            _link().symlink_to(_folder())
+        return Report(outcomes, _next_commands(Checkout(_link() / work.path.name), conflict))
     tree.require_exported()
     tree.stock(state.pin, str(work.path))
     state.changes = repin.changes(patches, state.pin, outcomes)

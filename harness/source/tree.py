@@ -5,7 +5,7 @@ from pathlib import Path
 from harness import paths
 from harness.console import note
 from harness.errors import UserError
-from harness.source import commits, download
+from harness.source import commits, copies, download
 from harness.source.checkout import APPLIED, Checkout, GitError
 from harness.source.series import Pin, Series, chosen_drafts, load
 
@@ -70,8 +70,9 @@ def stock_tree() -> Path:
     return path if head.is_file() and head.read_text(encoding="utf-8").strip() == pin.commit else stock(pin).path
 
 
-def _patched(pristine: Checkout, pin: Pin) -> Checkout:
-    path = location(base=False)
+def patched(pin: Pin, upstream: str | None = None) -> Checkout:
+    """The patched checkout as it is, or at the pin if it is new. The caller holds the cache's lock."""
+    pristine, path = stock(pin, upstream), location(base=False)
     if not path.exists():
         paths.require_space(path, TREE_BYTES)
         with paths.atomic_write(path) as partial:
@@ -79,6 +80,7 @@ def _patched(pristine: Checkout, pin: Pin) -> Checkout:
     checkout = Checkout(path)
     if not checkout.resolve(pin.commit):
         checkout.fetch(str(pristine.path), pin.commit)
+    copies.watch(checkout)
     return checkout
 
 
@@ -86,7 +88,7 @@ def apply(series: Series, *, only: str | None = None, upstream: str | None = Non
     """Bring the patched tree to the whole series, or to the patch `only` and its dependencies."""
     patches = series.patches if only is None else series.with_dependencies(only)
     with paths.cache_lock():
-        checkout = _patched(stock(series.pin, upstream), series.pin)
+        checkout = patched(series.pin, upstream)
         before = checkout.head
         head = [series.pin.commit, *commits.join(checkout, series, patches)][-1]
         checkout.move_to(head, KEEP_EDITS)

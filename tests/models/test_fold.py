@@ -86,11 +86,12 @@ def test_a_refusal_keeps_the_old_output_and_leaves_nothing_else(
 ) -> None:
     target = tmp_path / "out" / "folded.gguf"
     target.parent.mkdir()
-    target.write_text("earlier")
+    earlier = synth.ensure("tiny-576-folded").read_bytes()
+    target.write_bytes(earlier)
     with pytest.raises(UserError, match=message):
         fold.fold(make(tmp_path / "in.gguf"), target, block)
     assert list(target.parent.iterdir()) == [target]
-    assert target.read_text() == "earlier"
+    assert target.read_bytes() == earlier
 
 
 def test_the_input_is_never_overwritten(tmp_path: Path) -> None:

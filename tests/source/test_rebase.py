@@ -337,3 +337,28 @@ def test_a_pin_has_one_whole_source(miniature, new):
     miniature.edit(miniature.root / "patches/series.toml", 'subdir = "vendor/llama.cpp"\n', new)
     with pytest.raises(UserError, match="either 'url', or all of"):
         miniature.series()
+
+
+def test_resolutions_outlive_the_cache(project):
+    new = project.advance(ON_ONE, ON_TWO)
+    project.start()
+    keep_both_sides(project)
+    rebase.resume(project.root)
+    keep_both_sides(project)
+    shutil.rmtree(project.home)
+    report = statuses(rebase.resume(project.root))
+    assert (report["one"][0], report["two"][0]) == ("resolved", "resolved")
+    assert project.series().pin.commit == new
+    assert not list(paths.state().glob("rebases/*"))
+
+
+def test_a_rebase_that_lies_in_the_cache_goes_on(project):
+    new = project.advance(ON_ONE)
+    project.start()
+    outside = project.work.parent.resolve()
+    project.work.parent.unlink()
+    outside.rename(project.work.parent)
+    keep_both_sides(project)
+    rebase.resume(project.root)
+    assert project.series().pin.commit == new
+    assert not project.work.parent.exists()
