@@ -3,40 +3,22 @@
 import itertools
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import lru_cache
 from typing import Literal
 
 import numpy as np
 
-from harness.check.mirror import Q8_BLOCK, Q8_MAX, RUNS, Array, Cases, Matrix, Mirror, Node, Trial
-from harness.measure.ggml import Graph
+from harness.check.formats import FORMATS, matrix
+from harness.check.mirror import Q8_BLOCK, Q8_MAX, Mirror, Node, mirrored
+from harness.check.trial import RUNS, Array, Cases
 from harness.models import hadamard, writer
 
 Stage = Literal["input", "norm", "weight", "signs", "fwht"]
 
 FWHT_WIDTHS = tuple(1 << power for power in range(6, 16))
 PIN_FWHT_LIMIT = 8192  # above this, the pin's CUDA backend has no transform and multiplies by the dense matrix
-MATVEC_CASES = 48
+MATVEC_COLUMNS = 8
+LONGEST_ROW = 20000
 STAGES: tuple[Stage, ...] = ("input", "norm", "weight", "signs", "fwht")
-
-
-def _trial(build: Callable[..., list[Node]], *args: object) -> Trial:
-    def run(graph: Graph, rng: np.random.Generator) -> float:
-        mirror = Mirror(graph)
-        return mirror.worst_error(build(*args, mirror, rng))
-
-    return run
-
-
-@lru_cache(maxsize=8)
-def _matrix(type_name: str, rows: int, width: int, seed: int = 0) -> Matrix:
-    """Blocks of an F16 scale and random bytes, so that every code occurs."""
-    rng = np.random.default_rng([rows, width, seed])
-    blocks = writer.encode(np.zeros((1, writer.block_size(type_name))), type_name)
-    data = rng.integers(256, size=(rows * width // writer.block_size(type_name), blocks.nbytes), dtype=np.uint8)
-    scale = 1 / np.sqrt(width) / (Q8_MAX if type_name == "Q8_0" else 1)
-    data[:, :2] = (scale * rng.uniform(0.5, 1.5, (len(data), 1))).astype(np.float16).view(np.uint8)
-    return Matrix(type_name, data, writer.decode(data.reshape(rows, -1), type_name).astype(np.float64))
 
 
 def fwht(limit: int) -> Cases:
@@ -46,8 +28,8 @@ def fwht(limit: int) -> Cases:
             return
         for type_name, signs, (rows, repeat) in itertools.product(("f32", "f16"), (False, True), _fwht_rows(width)):
             name = f"width={width} type={type_name} signs={signs} rows={rows * repeat}"
-            yield name, _trial(_fwht, width, type_name, signs, rows, repeat)
-        yield f"width={width} after an op", _trial(_fwht_after_op, width)
+            yield name, mirrored(_fwht, width, type_name, signs, rows, repeat)
+        yield f"width={width} after an op", mirrored(_fwht_after_op, width)
 
 
 def _fwht_rows(width: int) -> list[tuple[int, int]]:
@@ -69,18 +51,19 @@ def _fwht_after_op(width: int, mirror: Mirror, rng: np.random.Generator) -> list
     return [mirror.fwht(mirror.scale(mirror.input(values), 2.0))]
 
 
-def matvec() -> Cases:
-    """Random row lengths and row counts, for 1 to 8 columns."""
+def matvec(*, strict: bool = False, small: bool = False, longest: int = LONGEST_ROW) -> Cases:
+    """Random row lengths and row counts in each format, for 1 to 8 columns. `small` suits an emulated GPU."""
     rng = np.random.default_rng(0)
-    for type_name in ("Q2_0", "Q1_0"):
+    most_weights = 2 * longest if small else 4e6
+    # One column is what a model mostly runs, and has kernels of its own.
+    column_counts = [1, *range(1, MATVEC_COLUMNS + 1)] if small else [1, 1, *range(1, MATVEC_COLUMNS + 1)] * 2
+    for type_name, columns in itertools.product(FORMATS, column_counts):
         block = writer.block_size(type_name)
-        for index in range(MATVEC_CASES):
-            width = block * int(np.exp(rng.uniform(0, np.log(20000 / block))))
-            rows = int(np.exp(rng.uniform(0, np.log(min(5000, 4e6 / width)))))
-            columns = index % 8 + 1
-            for on_grid in (False, True):
-                name = f"type={type_name} width={width} rows={rows} columns={columns} on_grid={on_grid}"
-                yield name, _trial(_matvec, type_name, width, rows, columns, on_grid)
+        width = block * int(np.exp(rng.uniform(0, np.log(max(2, longest / block)))))
+        rows = int(np.exp(rng.uniform(0, np.log(np.clip(most_weights / width, 2, 300 if small else 5000)))))
+        for on_grid in (False, True):
+            name = f"type={type_name} width={width} rows={rows} columns={columns} on_grid={on_grid}"
+            yield name, mirrored(_matvec, type_name, width, rows, columns, on_grid, strict=strict)
 
 
 def _matvec(
@@ -91,7 +74,9 @@ def _matvec(
     if on_grid:
         blocks = np.round(blocks * Q8_MAX / np.abs(blocks).max(axis=1, keepdims=True)) / 64
     blocks *= 2.0 ** rng.integers(-1, 2, (len(blocks), 1))
-    return [mirror.mul_mat(_matrix(type_name, rows, width), mirror.input(blocks.reshape(RUNS, columns, width)))]
+    # For these two, upstream keeps the product of the two scales in F16, where that of small weights is subnormal.
+    weights = matrix(type_name, rows, width, rms=1.0 if type_name in ("Q4_1", "Q5_1") else None)
+    return [mirror.mul_mat(weights, mirror.input(blocks.reshape(RUNS, columns, width)))]
 
 
 @dataclass(frozen=True)
@@ -138,7 +123,7 @@ def graphs() -> Cases:
     """Every pattern that a fusion has to get right or leave alone, in every shape."""
     for (type_name, width, block, columns), pattern in itertools.product(_CHAIN_SHAPES, PATTERNS):
         name = f"{pattern} type={type_name} width={width} block={block} columns={columns}"
-        yield name, _trial(_chain, pattern, type_name, width, block, columns)
+        yield name, mirrored(_chain, pattern, type_name, width, block, columns)
 
 
 def _chain(
@@ -163,7 +148,7 @@ def _chain(
     activations = last if "fwht" in pattern.skip else mirror.reshape(last, width)
 
     def project(seed: int, rows: int = width) -> Node:
-        return mirror.mul_mat(_matrix(type_name, rows, width, seed), activations)
+        return mirror.mul_mat(matrix(type_name, rows, width, seed), activations)
 
     tails = {
         "plain": lambda: [project(0)],

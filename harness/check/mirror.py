@@ -1,38 +1,24 @@
 """Builds a ggml graph and its float64 reference side by side, with the error that each value may have."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
+from harness.check.formats import FORMATS, Matrix
+from harness.check.trial import RUNS, Array, Trial, on_graph, require_close
 from harness.measure.ggml import HINT_HADAMARD, Graph, Tensor
 from harness.models import hadamard
 
-Array = NDArray[Any]
-Trial = Callable[[Graph, np.random.Generator], float]
-"""Builds and runs a graph. It returns its largest error, where 1 is the tolerance."""
-Cases = Iterator[tuple[str, Trial]]
-
-# On CUDA the first run is direct, the second is captured and the rest are replays. Each has its own inputs.
-RUNS = 4
 Q8_BLOCK = 32
 Q8_MAX = 127
 
 _SIGMAS = 6.5  # one normal value in ten billion lies further out
 _F32_ERROR = 2e-5
 _HALF_EPSILON = 2.0**-11
+_SUM_EPSILON = 2.0**-15  # of each term of a long sum in F32
+_NEGLIGIBLE = 1e-30
 _SILU_SLOPE = 1.1
-
-
-@dataclass(frozen=True)
-class Matrix:
-    """Quantized weights: their type, their bytes and their values."""
-
-    type: str
-    data: NDArray[np.uint8]
-    values: Array
 
 
 @dataclass(frozen=True)
@@ -49,10 +35,13 @@ class Node:
 
 
 class Mirror:
-    """The ops of a graph. Only `add` and `swiglu` take the inexact result of a `mul_mat`."""
+    """The ops of a graph. Only `add` and `swiglu` take the inexact result of a `mul_mat`.
 
-    def __init__(self, graph: Graph) -> None:
-        self._graph = graph
+    With `strict`, a product may lose only what our mat-vec does. Without, also what upstream's kernels do.
+    """
+
+    def __init__(self, graph: Graph, strict: bool = False) -> None:
+        self._graph, self._strict = graph, strict
         self._inputs: list[tuple[Tensor, Array]] = []
         self._weights: list[tuple[Tensor, Array]] = []
 
@@ -91,12 +80,19 @@ class Mirror:
         return Node(tensor, hadamard.transform(x.values, x.width))
 
     def mul_mat(self, matrix: Matrix, x: Node) -> Node:
-        """Each activation is rounded to a step of its block's largest over 127, and that step to F16."""
-        blocks = x.values.reshape(-1, Q8_BLOCK)
-        step = np.abs(blocks).max(axis=1, keepdims=True) / Q8_MAX
-        on_grid = not np.fmod(blocks, step).any()
-        variance = (_HALF_EPSILON * blocks) ** 2 + (0 if on_grid else step**2 / 12)
-        sigma = np.sqrt(variance.reshape(x.values.shape) @ np.square(matrix.values).T)
+        """Each activation is rounded to a step of its block's largest over 127."""
+        layout = FORMATS[matrix.type]
+        variance = _rounding_variance(x.values, Q8_BLOCK)
+        if not self._strict and layout.span != Q8_BLOCK:
+            variance = np.maximum(variance, _rounding_variance(x.values, layout.span))
+        variance += ((_SUM_EPSILON if self._strict else _HALF_EPSILON) * x.values) ** 2
+        variance = variance @ np.square(matrix.values).T
+        if not self._strict and layout.sums:
+            # A block's sum is multiplied by the weights' offset, which is about as large as the largest of them.
+            sums = x.values.reshape(RUNS, -1, x.width // Q8_BLOCK, Q8_BLOCK).sum(axis=-1)
+            offsets = np.abs(matrix.values).reshape(-1, x.width // Q8_BLOCK, Q8_BLOCK).max(axis=-1)
+            variance += np.square(_HALF_EPSILON * sums) @ np.square(offsets).T
+        sigma = np.sqrt(variance)
         weights = self._weight(matrix.type, matrix.values.shape[::-1], matrix.data)
         return Node(self._graph.call("mul_mat", weights, x.tensor), x.values @ matrix.values.T, sigma)
 
@@ -118,15 +114,34 @@ class Mirror:
             for tensor, values in self._inputs:
                 self._graph.write(tensor, values[run])
             self._graph.run()
-            for output in outputs:
+            for index, output in enumerate(outputs):
                 exact = output.values[run]
                 sigma = np.broadcast_to(output.sigma, output.values.shape)[run]
-                tolerance = _SIGMAS * sigma + _F32_ERROR * (np.abs(exact) + np.sqrt(np.mean(exact**2)))
+                tolerance = _SIGMAS * sigma + _F32_ERROR * (np.abs(exact) + np.sqrt(np.mean(exact**2))) + _NEGLIGIBLE
                 actual = self._graph.read(output.tensor).reshape(-1, *exact.shape)
-                errors.append(np.max(np.abs(actual - exact) / tolerance))
+                errors.append(require_close(f"run {run}, output {index}", actual, exact, tolerance))
         return float(np.max(errors))
 
     def _weight(self, type_name: str, shape: Sequence[int], data: Array) -> Tensor:
         tensor = self._graph.tensor(type_name, shape, weight=True)
         self._weights.append((tensor, data))
         return tensor
+
+
+def mirrored(build: Callable[..., list[Node]], *args: object, strict: bool = False) -> Trial:
+    """The trial of the outputs that `build(*args, mirror, rng)` returns."""
+
+    def work(graph: Graph, rng: np.random.Generator) -> float:
+        mirror = Mirror(graph, strict)
+        return mirror.worst_error(build(*args, mirror, rng))
+
+    return on_graph(work)
+
+
+def _rounding_variance(values: Array, block: int) -> Array:
+    """Of each value. Values that all lie on their blocks' grids lose nothing."""
+    blocks = values.reshape(-1, block)
+    step = np.abs(blocks).max(axis=1, keepdims=True) / Q8_MAX
+    on_grid = not np.fmod(blocks, np.where(step, step, 1)).any()
+    variance: Array = np.zeros_like(blocks) + (0 if on_grid else step**2 / 12)
+    return variance.reshape(values.shape)

@@ -2,7 +2,7 @@
 
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass, field
 from typing import Self, TypeVar
@@ -40,12 +40,23 @@ class CheckResult:
     seconds: float = 0.0
 
 
+def label(name: str, arm: str) -> str:
+    """How messages and `--row` name a check."""
+    return f"{name} ({arm})"
+
+
 class Pool:
-    """Work starts in the order in which it is added, so it may wait for any that was added before it."""
+    """Work starts in the order in which it is added, so it may wait for any that was added before it.
+
+    With `rows`, it runs only the checks whose label, `NAME (ARM)`, holds one of them.
+    """
 
     _QUOTED_PROBLEMS = 6
+    _NAMED_PROBLEMS = 40
 
-    def __init__(self) -> None:
+    def __init__(self, rows: Sequence[str] = ()) -> None:
+        self._rows = rows
+        self._unmatched = set(rows)
         self._executor = ThreadPoolExecutor(len(os.sched_getaffinity(0)))
         self._checks: list[Future[CheckResult]] = []
 
@@ -59,9 +70,20 @@ class Pool:
         """Add work that later checks read."""
         return self._executor.submit(work)
 
+    def wants(self, name: str, arm: str) -> bool:
+        """Whether a check was chosen."""
+        matches = {row for row in self._rows if row in label(name, arm)}
+        self._unmatched -= matches
+        return bool(matches) or not self._rows
+
+    def unmatched(self) -> list[str]:
+        """The `rows` that have chosen no check."""
+        return sorted(self._unmatched)
+
     def check(self, name: str, arm: str, work: Callable[[], Outcome]) -> None:
         """Add a check. A crash or a hang fails it, and the others go on."""
-        self._checks.append(self._executor.submit(self._judge, name, arm, work))
+        if self.wants(name, arm):
+            self._checks.append(self._executor.submit(self._judge, name, arm, work))
 
     def drain(self) -> None:
         """Wait for the checks that were added so far."""
@@ -80,7 +102,10 @@ class Pool:
         seconds = round(time.monotonic() - start, 1)
         problems = outcome.problems or ([] if outcome.cases else ["no case ran"])
         lines = problems[: self._QUOTED_PROBLEMS] or [outcome.summary]
-        if len(problems) > len(lines):
-            lines.append(f"and {len(problems) - len(lines)} more")
+        if rest := problems[self._QUOTED_PROBLEMS :]:
+            # Which cases fail says much of why.
+            step = -(-len(rest) // self._NAMED_PROBLEMS)
+            lines.append(f"and {len(rest)} more{', among them' if step > 1 else ''}:")
+            lines += [f"  {problem.splitlines()[0].partition(': ')[0]}" for problem in rest[::step]]
         note(f"{'FAILED' if problems else 'passed'}: {name}, {arm} ({seconds} s)")
         return CheckResult(name, arm, not problems, outcome.cases, "\n".join(lines), outcome.figures, seconds)

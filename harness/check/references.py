@@ -1,5 +1,6 @@
-"""Compares small graphs with NumPy. Run as a module, this is the worker that does so in one arm."""
+"""Compares small graphs with NumPy or with the CPU. Run as a module, this is the worker that does so in one arm."""
 
+import argparse
 import json
 import sys
 import zlib
@@ -11,9 +12,9 @@ from pathlib import Path
 import numpy as np
 
 from harness import process
-from harness.check import cases, rows
-from harness.check.mirror import Cases
+from harness.check import cases, extremes, fusions, rope, rows
 from harness.check.pool import FEW_THREADS, TIMEOUT_SECONDS, Outcome, Pool
+from harness.check.trial import Cases, Mismatch
 from harness.errors import CheckFailed, UserError
 from harness.measure.arms import LEGACY, Arm, device
 from harness.measure.ggml import Backend, GgmlError
@@ -21,6 +22,10 @@ from harness.measure.programs import python_path
 from harness.source.series import Patch
 
 GROUPS = ("fwht", "matvec", "graphs")
+# The groups of the full check, by the first word of their rows. The pin fails some of their cases.
+HARD_GROUPS = {"extremes": "numpy", "rope": "numpy", "hazards": "cpu", "fusions": "cpu"}
+
+_AMPERE = 80  # Earlier GPUs keep upstream's mat-vec and attention.
 
 
 def add(pool: Pool, arms: Sequence[Arm], patches: Sequence[Patch] = ()) -> None:
@@ -36,16 +41,26 @@ def add(pool: Pool, arms: Sequence[Arm], patches: Sequence[Patch] = ()) -> None:
             pool.check(f"numpy {group}", arm.name, partial(_run_worker, arm, group))
 
 
+def add_hard(pool: Pool, arms: Sequence[Arm]) -> None:
+    """The legacy arm runs the graphs too, which tells a fault that the patched arm inherits from one of its own."""
+    for group, reference in HARD_GROUPS.items():
+        for arm in arms:
+            if arm.name != LEGACY:
+                pool.check(f"{reference} {group}", arm.name, partial(_run_worker, arm, group))
+            elif reference == "cpu":
+                pool.check(f"{reference} {group}", arm.name, partial(_known_faults, arm, group))
+
+
 def compare(backend: Backend, group: Cases) -> Outcome:
     """Run each case. Its name goes to stderr first, so that the last line there names one that crashes."""
     errors, problems = [], []
     for name, trial in group:
         print(name, file=sys.stderr, flush=True)
         try:
-            with backend.graph() as graph:
-                error = trial(graph, np.random.default_rng(zlib.crc32(name.encode())))
-        except GgmlError as refusal:
-            problems.append(f"{name}: {refusal}")
+            error = trial(backend, np.random.default_rng(zlib.crc32(name.encode())))
+        except (GgmlError, Mismatch) as failure:
+            problems.append(f"{name}: {failure}")
+            errors += [np.inf] if isinstance(failure, Mismatch) else []
             continue
         errors.append(error)
         if not error <= 1:
@@ -54,18 +69,21 @@ def compare(backend: Backend, group: Cases) -> Outcome:
     return Outcome(len(errors), problems, f"the worst error is {max(errors, default=0):.2f} of the tolerance")
 
 
+def _known_faults(arm: Arm, group: str) -> Outcome:
+    try:
+        outcome = _run_worker(arm, group)
+    except CheckFailed as crash:
+        return Outcome(1, [], f"known fault of the pin: {crash}")
+    names = [problem.partition(": ")[0] for problem in outcome.problems]
+    return Outcome(outcome.cases, [], "\n  ".join(["known faults of the pin:", *names]) if names else outcome.summary)
+
+
 def _run_worker(arm: Arm, group: str) -> Outcome:
     limit = cases.PIN_FWHT_LIMIT if arm.name == LEGACY else max(cases.FWHT_WIDTHS)
-    command: process.Command = [
-        sys.executable,
-        "-P",
-        "-m",
-        __name__,
-        arm.build.bin,
-        device(arm.build),
-        group,
-        str(limit),
-    ]
+    command: list[str | Path] = [sys.executable, "-P", "-m", __name__, arm.build.bin, device(arm.build), group]
+    command.append(str(limit))
+    if arm.build.cuda and arm.name != LEGACY and int(arm.build.info["arch"].rstrip("af")) >= _AMPERE:
+        command.append("--strict")
     env = arm.env(**FEW_THREADS, **python_path())
     completed = process.run(command, env=env, timeout=TIMEOUT_SECONDS)
     if completed.returncode != 0:
@@ -73,11 +91,33 @@ def _run_worker(arm: Arm, group: str) -> Outcome:
     return Outcome(**json.loads(completed.stdout.splitlines()[-1]))
 
 
-def _work(folder: str, device_name: str, group: str, fwht_limit: str) -> None:
-    groups = {"fwht": cases.fwht(int(fwht_limit)), "matvec": cases.matvec(), "graphs": cases.graphs()}
-    groups |= {name: make(device_name != "CPU") for name, make in rows.GROUPS.items()}
-    print(json.dumps(asdict(compare(Backend(Path(folder), device_name), groups[group]))))
+def _cases(group: str, width: int, *, strict: bool, on_cpu: bool) -> Cases:
+    longest = min(cases.LONGEST_ROW, width) if on_cpu else cases.LONGEST_ROW
+    groups = {
+        "fwht": cases.fwht(width),
+        "matvec": cases.matvec(strict=strict, small=on_cpu, longest=longest),
+        "graphs": cases.graphs(),
+        "extremes": extremes.cases(strict=strict, small=on_cpu),
+        "rope": rope.cases(),
+        "hazards": fusions.hazards(attention=strict or on_cpu),
+        "fusions": fusions.random_graphs(small=on_cpu),
+    }
+    return groups[group] if group in groups else rows.GROUPS[group](strict or not on_cpu)
+
+
+def _work() -> None:
+    parser = argparse.ArgumentParser(description="Run one group of reference cases, and print its outcome as JSON.")
+    parser.add_argument("bin", type=Path, help="the folder of a build's binaries")
+    parser.add_argument("device", help="such as CUDA0. The CPU gets fewer and smaller cases")
+    parser.add_argument("group", choices=[*GROUPS, *HARD_GROUPS, *rows.GROUPS])
+    parser.add_argument("width", type=int, help="of the widest FWHT, and on the CPU of the widest matrix")
+    parser.add_argument("--strict", action="store_true", help="ask for all that our kernels promise")
+    parser.add_argument("--case", default="", metavar="TEXT", help="run only the cases whose name holds this")
+    args = parser.parse_args()
+    group = _cases(args.group, args.width, strict=args.strict, on_cpu=args.device == "CPU")
+    chosen = (case for case in group if args.case in case[0])
+    print(json.dumps(asdict(compare(Backend(args.bin, args.device), chosen))))
 
 
 if __name__ == "__main__":
-    _work(*sys.argv[1:])
+    _work()

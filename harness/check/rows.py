@@ -12,7 +12,7 @@ from functools import partial
 import numpy as np
 from numpy.random import Generator
 
-from harness.check.mirror import RUNS, Array, Cases
+from harness.check.trial import RUNS, Array, Cases, on_graph
 from harness.measure.ggml import Graph, Tensor
 
 Shape = tuple[int, int, int, int]
@@ -135,7 +135,7 @@ def argmax(strict: bool) -> Cases:
     """The CPU takes no transposed view."""
     widths = [1, 16, 17, 512, 513, 1025, 16384, 16385, 131073, 248320]
     for operand in _inputs(np.random.default_rng(1), widths, list(_RANKED), _VIEWS if strict else _VIEWS[:-1], 1):
-        yield str(operand), partial(_argmax, operand)
+        yield str(operand), on_graph(_argmax, operand)
 
 
 def _argmax(operand: Input, graph: Graph, rng: Generator) -> float:
@@ -152,10 +152,10 @@ def top_k(strict: bool) -> Cases:
     operands = _inputs(rng, [width for width, _ in edges], fills, _VIEWS if strict else ("none", "offset"), 3)
     for index, operand in enumerate(operands):
         k = edges[index][1] if index < len(edges) else int(np.exp(rng.uniform(0, np.log(operand.shape[-1] + 1))))
-        yield f"k={k} {operand}", partial(_top_k, operand, k, strict)
+        yield f"k={k} {operand}", on_graph(_top_k, operand, k, strict)
     for (width, k), fill in itertools.product([(50000, 40), (150001, 1000)], fills):
         operand = Input((1, 1, 1, width), "none", fill)
-        yield f"k={k} {operand}", partial(_top_k, operand, k, strict)
+        yield f"k={k} {operand}", on_graph(_top_k, operand, k, strict)
 
 
 def _top_k(operand: Input, k: int, strict: bool, graph: Graph, rng: Generator) -> float:
@@ -176,7 +176,7 @@ def cumsum(strict: bool) -> Cases:
     """The CPU takes no transposed view."""
     widths = [1_100_001, 16384, 16385, 248320, 1, 17, 512, 513, 1025]
     for operand in _inputs(np.random.default_rng(3), widths, list(_SUMMED), _VIEWS if strict else _VIEWS[:-1], 3):
-        yield str(operand), partial(_cumsum, operand)
+        yield str(operand), on_graph(_cumsum, operand)
 
 
 def _cumsum(operand: Input, graph: Graph, rng: Generator) -> float:
@@ -198,7 +198,7 @@ def tri(strict: bool) -> Cases:
         n = multiple * (2 * int(rng.integers(12)) + 1)
         shape = (int(rng.integers(1, 4)), int(rng.integers(1, 4)), n, n)
         offset = int(rng.random() < 0.25)
-        yield f"type={type_name} kind={kind} {shape=} {offset=}", partial(_tri, type_name, kind, shape, offset)
+        yield f"type={type_name} kind={kind} {shape=} {offset=}", on_graph(_tri, type_name, kind, shape, offset)
 
 
 def _tri(type_name: str, kind: int, shape: Shape, offset: int, graph: Graph, rng: Generator) -> float:

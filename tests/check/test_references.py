@@ -6,7 +6,7 @@ import pytest
 from numpy.typing import NDArray
 
 from harness.build.builds import Build
-from harness.check import cases, references, rows
+from harness.check import cases, extremes, formats, references, rope, rows
 from harness.check.pool import Pool
 from harness.measure import arms
 from harness.measure.ggml import Backend, Graph, Tensor
@@ -63,7 +63,9 @@ def test_one_wrong_weight_in_the_longest_rows_fails(backend: Backend, monkeypatc
         write(graph, tensor, values)
 
     monkeypatch.setattr(Graph, "write", write_one_wrong_code)
-    exact = [case for case in cases.matvec() if "on_grid=True" in case[0]]
+    exact = [
+        case for case in cases.matvec() if "on_grid=True" in case[0] and case[0].startswith(("type=Q1", "type=Q2_0"))
+    ]
     longest = sorted(exact, key=lambda case: int(case[0].split()[1].removeprefix("width=")))[-6:]
     assert len(references.compare(backend, iter(longest)).problems) == len(longest)
 
@@ -84,3 +86,51 @@ def test_an_intermediate_that_is_not_written_fails(
     monkeypatch.setattr(Graph, "read", lambda graph, tensor: read(graph, tensor) * (fault if next(reads) % 2 else 1))
     outputs = list(itertools.islice((case for case in cases.graphs() if "use=output" in case[0]), len(cases.STAGES)))
     assert len(references.compare(backend, iter(outputs)).problems) == len(outputs)
+
+
+def test_every_format_runs_with_each_count_of_columns() -> None:
+    for small in (False, True):
+        seen = {(words[0], words[3]) for words in (name.split() for name, _ in cases.matvec(small=small))}
+        assert len(seen) == len(formats.FORMATS) * 8 == 120
+
+
+@pytest.mark.parametrize("type_name", formats.FORMATS)
+def test_one_wrong_block_fails_in_each_format(
+    type_name: str, backend: Backend, monkeypatch: pytest.MonkeyPatch
+) -> None:
+    def write_wrong_codes(graph: Graph, tensor: Tensor, values: NDArray[Any]) -> None:
+        if values.dtype == np.uint8:
+            values = values.copy()
+            values[-1, 8:16] ^= 0x55
+        write(graph, tensor, values)
+
+    write = Graph.write
+    monkeypatch.setattr(Graph, "write", write_wrong_codes)
+    chosen = [case for case in cases.matvec(small=True, longest=512) if case[0].startswith(f"type={type_name} ")][-1:]
+    (problem,) = references.compare(backend, iter(chosen)).problems
+    assert "values are wrong and 0 not finite" in problem
+
+
+def test_the_cpu_passes_the_mild_extremes_and_overflows_as_upstream_does(backend: Backend) -> None:
+    mild = references.compare(backend, extremes.cases(strict=False, small=True))
+    assert (mild.problems, mild.cases > 50) == ([], True)
+    hard = (
+        case for case in extremes.cases(strict=True, small=True) if "plain fill=block-near-6000 type=Q4_1" in case[0]
+    )
+    problems = references.compare(backend, hard).problems
+    assert len(problems) >= 2 and all(" 0 not finite" not in problem for problem in problems)
+
+
+def test_far_positions_pass_on_the_cpu_and_fail_one_percent_off(
+    backend: Backend, monkeypatch: pytest.MonkeyPatch
+) -> None:
+    def first_pair_off(graph: Graph, tensor: Tensor) -> NDArray[Any]:
+        values = read(graph, tensor)
+        values[..., 0] = np.nan_to_num(values[..., 0]).clip(-100, 100) * 1.012
+        return values
+
+    right = references.compare(backend, rope.cases())
+    assert (right.problems, right.cases) == ([], 24)
+    read = Graph.read
+    monkeypatch.setattr(Graph, "read", first_pair_off)
+    assert len(references.compare(backend, rope.cases()).problems) == 24
