@@ -16,6 +16,8 @@ from harness.source import series, tree
 from harness.source.checkout import Checkout
 
 TOOLS = ("llama-bench", "test-backend-ops", "llama-perplexity", "llama-quantize", "llama-completion")
+UPSTREAM_TESTS = ("test-llama-archs", "test-thread-safety")
+"""What the full check runs on a GPU, beside TOOLS."""
 CUDA_BUILD_BYTES = 2_000_000_000
 NO_GPU = "found no NVIDIA GPU, so this is a CPU build; --arch builds for another machine's GPU"
 QUICK = "GGML_KERNELS_QUICK_BUILD"
@@ -131,6 +133,8 @@ def ensure(
             info |= {"cuda": cuda.version(), "cccl": cuda.cccl_version()}
         elif _is_quick():
             info["optimized"] = "ggml alone"
+        if cuda and not base and targets == TOOLS:
+            targets = (*TOOLS, *UPSTREAM_TESTS)
         folder = configured(checkout, cuda, arch)
         folder.build(["ggml-cpu", *(["ggml-cuda"] if cuda else []), *targets, *(["llama-server"] if server else [])])
         native.build_decoder(folder)

@@ -104,7 +104,7 @@ def _xz(data: memoryview) -> bytes:
 def _binaries(folder: Path) -> set[Path]:
     """The tools and backends that the harness runs, where the build has them, and the libraries that they load."""
     helpers = [native.DECODE_LOGITS, native.TRACE_LIBRARY, native.DECODE_TEXT]
-    names = [*builds.TOOLS, "llama-server", *helpers, "libggml-cpu.so", _CUDA_BACKEND]
+    names = [*builds.TOOLS, *builds.UPSTREAM_TESTS, "llama-server", *helpers, "libggml-cpu.so", _CUDA_BACKEND]
     found: set[Path] = set()
     while names:
         file = (folder / names.pop()).resolve()

@@ -3,14 +3,15 @@
 import itertools
 import shutil
 import tempfile
-from collections.abc import Sequence
-from concurrent.futures import Future
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
+import numpy as np
+
 from harness.check import decode
-from harness.check.decode import Decoded, Run, Schedule
+from harness.check.decode import Batch, Decoded, Run, Schedule
 from harness.check.launches import patches_launched
 from harness.check.plan import Endurance, Plan, Variant
 from harness.check.pool import Outcome, Pool
@@ -22,8 +23,8 @@ from harness.source.series import Series
 GRAPH_MODES = {"graphs": {}, "no-graphs": {"GGML_CUDA_DISABLE_GRAPHS": "1"}}
 TRACED = Schedule(seqs=1, steps=4)
 
-# The results of one process, by variant name and schedule name.
-Batch = Future[dict[tuple[str, str], Decoded]]
+# A variant's name and a schedule's.
+Key = tuple[str, str]
 
 
 @dataclass(frozen=True)
@@ -40,7 +41,7 @@ def add_endurance(pool: Pool, endurance: Endurance, arm: Arm) -> None:
 
     def work() -> Outcome:
         run = Run(synth.ensure(endurance.model), Schedule(1, endurance.steps))
-        return _finite(decode.decode(arm, device(arm.build), [run]))
+        return finite(decode.decode(arm, device(arm.build), [run]))
 
     pool.check(f"endurance {endurance.model}", arm.name, work)
 
@@ -50,7 +51,7 @@ def add_finite(pool: Pool, plan: Plan, arm: Arm) -> None:
 
     def work(variant: Variant) -> Outcome:
         runs = [_run(variant, schedule) for schedule in plan.schedules.values()]
-        return _finite(decode.decode(arm, device(arm.build), runs))
+        return finite(decode.decode(arm, device(arm.build), runs))
 
     for variant in plan.variants:
         pool.check(f"finite {variant.name}", arm.name, partial(work, variant))
@@ -66,7 +67,8 @@ def add_traces(pool: Pool, plan: Plan, series: Series, contest: Contest) -> None
     def in_patched(variant: Variant) -> Outcome:
         found = launched(contest.patched, [variant])
         missing = [patch.name for patch in series.patches if patch.name in variant.expect and patch.name not in found]
-        return Outcome(1, [f"no kernel of {name} ran" for name in missing], f"ran {', '.join(sorted(found))}")
+        summary = f"ran {', '.join(sorted(found))}"
+        return Outcome(1, [f"no kernel of {name} ran; {summary}" for name in missing], summary)
 
     def in_legacy() -> Outcome:
         stray = launched(contest.legacy, plan.variants) & contest.legacy.patches_off(series)
@@ -82,7 +84,14 @@ class Comparison:
 
     def __init__(self, pool: Pool, plan: Plan, contest: Contest, scratch: Path) -> None:
         self._pool, self._plan, self._contest, self._scratch = pool, plan, contest, scratch
-        self._cpu = {variant.name: self._start(contest.pin, "CPU", [variant], {}) for variant in plan.variants}
+        arm, flipped = contest.patched.name, f"flipped sign {plan.sensitivity}"
+        self._variants = [
+            variant
+            for variant in plan.variants
+            if pool.wants(f"logits {variant.name}", arm)
+            or (variant.name == plan.sensitivity and pool.wants(flipped, arm))
+        ]
+        self._cpu = {variant.name: self._start(contest.pin, "CPU", [variant], {}) for variant in self._variants}
         pool.drain()  # The op checks share the GPU well with each other, but not with a decode.
         self._patched = self._start_on_device(contest.patched)
         self._legacy = self._start_on_device(contest.legacy)
@@ -94,38 +103,37 @@ class Comparison:
         for variant in self._plan.variants:
             self._pool.check(f"logits {variant.name}", arm, partial(self._compare, variant))
 
-    def _start_on_device(self, arm: Arm) -> dict[str, Batch]:
-        return {
-            mode: self._start(arm, device(arm.build), self._plan.variants, env) for mode, env in GRAPH_MODES.items()
-        }
+    def _start_on_device(self, arm: Arm) -> dict[str, Batch[Key]]:
+        return {mode: self._start(arm, device(arm.build), self._variants, env) for mode, env in GRAPH_MODES.items()}
 
-    def _start(self, arm: Arm, device_name: str, variants: Sequence[Variant], env: dict[str, str]) -> Batch:
+    def _start(self, arm: Arm, device_name: str, variants: Sequence[Variant], env: dict[str, str]) -> Batch[Key]:
         folder = Path(tempfile.mkdtemp(dir=self._scratch))
         runs = {
             (variant.name, name): replace(_run(variant, schedule), out=folder / f"{variant.name}.{name}")
             for variant in variants
             for name, schedule in self._plan.schedules.items()
         }
-        return self._pool.start(
-            lambda: dict(zip(runs, decode.decode(arm, device_name, list(runs.values()), env), strict=True))
-        )
+        return Batch(self._pool, arm, device_name, runs, env)
 
     def _judge(self, actual: Decoded, variant: str, schedule: str, mode: str) -> Outcome:
         """Whether logits are as close to the legacy arm's as the pin's two backends are to each other."""
         batches = (self._legacy[mode], self._pin[mode], self._cpu[variant])
-        legacy, pin, cpu = (batch.result()[variant, schedule] for batch in batches)
+        legacy, pin, cpu = (batch[variant, schedule] for batch in batches)
         label = f"{schedule}/{mode}"
         sides = {"patched": actual, "legacy": legacy, "pin's": pin, "CPU's": cpu}
-        if broken := [side for side, decoded in sides.items() if decoded.non_finite]:
-            return Outcome(actual.tokens, [f"{label}: the {side} logits are not finite" for side in broken])
+        if broken := not_finite(sides):
+            return Outcome(actual.tokens, [f"{label}: {problem}" for problem in broken])
         apart, bound = decode.distance(actual, legacy), decode.distance(pin, cpu)
         summary = f"{label}: patched to legacy {apart:.3g}, CUDA to CPU {bound:.3g}"
         figures = {f"{label}/patched_to_legacy": apart, f"{label}/cuda_to_cpu": bound}
-        return Outcome(actual.tokens, [] if apart <= self._plan.allowance * bound else [summary], summary, figures)
+        if apart <= self._plan.allowance * bound:
+            return Outcome(actual.tokens, [], summary, figures)
+        problem = f"{summary}, patched to CPU {decode.distance(actual, cpu):.3g}; {decode.locate(actual, legacy)}"
+        return Outcome(actual.tokens, [problem], summary, figures)
 
     def _compare(self, variant: Variant) -> Outcome:
         parts = [
-            self._judge(self._patched[mode].result()[variant.name, schedule], variant.name, schedule, mode)
+            self._judge(self._patched[mode][variant.name, schedule], variant.name, schedule, mode)
             for schedule, mode in itertools.product(self._plan.schedules, GRAPH_MODES)
         ]
         problems = [problem for part in parts for problem in part.problems]
@@ -157,6 +165,19 @@ def _run(variant: Variant, schedule: Schedule) -> Run:
     return Run(synth.ensure(variant.model), schedule, synth.ensure_lora(variant.model) if variant.lora else None)
 
 
-def _finite(results: Sequence[Decoded]) -> Outcome:
+def not_finite(sides: Mapping[str, Decoded]) -> list[str]:
+    """A problem for each side that has NaN or an infinity."""
+    problems = []
+    for side, decoded in sides.items():
+        if decoded.non_finite:
+            tokens = np.flatnonzero(~np.isfinite(decode.logits(decoded)).all(axis=1))
+            where = f"in {len(tokens)} of {decoded.tokens} tokens, first {tokens[:4].tolist()}"
+            problems.append(
+                f"the {side} logits are not finite {where}" if len(tokens) else f"the {side} inputs are not finite"
+            )
+    return problems
+
+
+def finite(results: Sequence[Decoded]) -> Outcome:
     count = sum(result.non_finite for result in results)
     return Outcome(sum(result.tokens for result in results), [f"{count} logits are not finite"] if count else [])

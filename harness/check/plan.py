@@ -27,12 +27,30 @@ class Endurance:
 
 
 @dataclass(frozen=True)
+class Setup:
+    """A way to run models, as flags of `decode-logits`. With `watch`, a callback reads the inputs of the products."""
+
+    name: str
+    models: list[str]
+    seqs: int = 1
+    steps: int = 32
+    churn: bool = False
+    flags: str = ""
+    cache: str = "f16"
+    split: str | None = None
+    watch: bool = False
+
+
+@dataclass(frozen=True)
 class Plan:
     allowance: float
     sensitivity: str
     endurance: Endurance
     schedules: dict[str, Schedule]
     variants: list[Variant]
+    setup_allowance: float
+    setups: list[Setup]
+    threaded: list[str]
 
 
 def load() -> Plan:
@@ -44,4 +62,7 @@ def load() -> Plan:
         endurance=Endurance(**document["endurance"]),
         schedules={name: Schedule(**table) for name, table in document["schedules"].items()},
         variants=[Variant(**table) for table in document["variant"]],
+        setup_allowance=document["setup_allowance"],
+        setups=[Setup(**table) for table in document["setup"]],
+        threaded=document["threaded"],
     )

@@ -9,6 +9,7 @@ from harness.build.builds import Build
 from harness.check import plan, references
 from harness.check.decode import Schedule
 from harness.cli.main import main
+from harness.models import synth
 from harness.source import series
 from harness.source.series import Patch
 
@@ -21,6 +22,7 @@ def small_project(cpu_build: Build, monkeypatch: pytest.MonkeyPatch) -> None:
     monkeypatch.setattr(series, "load", lambda: two_patches)
     monkeypatch.setattr(plan, "load", lambda: replace(whole, schedules={"one": Schedule(1, 2)}))
     monkeypatch.setattr(references, "GROUPS", ())
+    monkeypatch.setattr(references, "HARD_GROUPS", {})
     monkeypatch.setattr(gpu, "detect", lambda: None)
     monkeypatch.setattr(builds, "ensure", lambda: cpu_build)
 
@@ -45,9 +47,26 @@ def test_a_failure_has_status_1_and_is_still_written(tmp_path: Path, capsys: pyt
     assert [result["passed"] for result in json.loads((tmp_path / "check.json").read_text())["checks"]] == [True, False]
 
 
+def test_rows_are_chosen_by_name_and_a_model_adds_one(tmp_path: Path) -> None:
+    model, output = synth.ensure("tiny-llama3"), tmp_path / "check.json"
+    assert check("--quick", "-m", str(model), "--row", "ARANGE (patched)", "--row", ".gguf", "-o", str(output)) == 0
+    assert [result["name"] for result in json.loads(output.read_text())["checks"]] == [
+        "ops ARANGE",
+        f"finite {model.name}",
+    ]
+    assert check("--quick", "--row", "ARANGE", "-o", str(output)) == 2
+    assert len(json.loads(output.read_text())["checks"]) == 2
+
+
 @pytest.mark.parametrize(
     ("args", "message"),
-    [(["--only", "nope"], "unknown patch"), (["--sanitize"], "needs an NVIDIA GPU"), (["-o", "."], "is a folder")],
+    [
+        (["--only", "nope"], "unknown patch"),
+        (["--sanitize"], "needs an NVIDIA GPU"),
+        (["-o", "."], "is a folder"),
+        (["--row", "nope"], "no check here has 'nope'"),
+        (["-m", "none.gguf"], "none.gguf"),
+    ],
 )
 def test_bad_usage(args: list[str], message: str, capsys: pytest.CaptureFixture[str]) -> None:
     assert check(*args) == 2

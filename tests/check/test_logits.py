@@ -114,6 +114,17 @@ def test_churn_is_repeatable_and_leaves_sequences_idle(cpu_build: Build, tmp_pat
     assert decode.distance(first, second) == 0
 
 
+def test_a_run_that_fails_takes_no_other_with_it(cpu_build: Build, tmp_path: Path) -> None:
+    good = Run(synth.ensure(SPEC), Schedule(1, 2))
+    with Pool() as pool:
+        batch = decode.Batch(
+            pool, arms.patched(cpu_build), "CPU", {1: good, 2: replace(good, model=tmp_path / "no"), 3: good}
+        )
+        assert (batch[1].tokens, batch[3].tokens) == (2, 2)
+        with pytest.raises(CheckFailed, match="cannot load the model"):
+            batch[2]
+
+
 def test_a_missing_device_is_a_failure(cpu_build: Build) -> None:
     with pytest.raises(CheckFailed, match="no device named CUDA0"):
         decode.decode(arms.patched(cpu_build), "CUDA0", [Run(synth.ensure(SPEC), Schedule(1, 1))])
@@ -124,6 +135,7 @@ def test_the_plan_names_real_shapes_and_patches_and_long_enough_runs() -> None:
     assert all(shapes.get(variant.model).spec == variant.model for variant in loaded.variants)
     expected = {name for variant in loaded.variants for name in variant.expect}
     assert expected <= {patch.name for patch in series.load().patches if patch.kernels}
+    assert all(shapes.get(model) for setup in loaded.setups for model in (*setup.models, *loaded.threaded))
     assert loaded.sensitivity in [variant.name for variant in loaded.variants]
     assert all(schedule.seqs * schedule.steps >= 256 for schedule in loaded.schedules.values())
 
