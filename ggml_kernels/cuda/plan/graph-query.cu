@@ -1,17 +1,8 @@
 #include "graph-query.cuh"
 
 #include "ggml-backend.h"
-#include "ggml-impl.h"
 
 #include <climits>
-
-bool ggml_cuda_is_view(const ggml_tensor * t) {
-    return t->op != GGML_OP_NONE && ggml_op_is_empty(t->op);
-}
-
-bool ggml_cuda_does_work(const ggml_tensor * node) {
-    return !ggml_op_is_empty(node->op) && (node->flags & GGML_TENSOR_FLAG_COMPUTE) && !ggml_is_empty(node);
-}
 
 bool ggml_cuda_is_constant(const ggml_tensor * t) {
     t = ggml_cuda_skip_views(t);
@@ -30,14 +21,7 @@ bool ggml_cuda_is_unary(const ggml_tensor * t, const ggml_unary_op op) {
 bool ggml_cuda_overlap(const ggml_tensor * a, const ggml_tensor * b) {
     const uintptr_t a0 = (uintptr_t) a->data;
     const uintptr_t b0 = (uintptr_t) b->data;
-    return a0 < b0 + ggml_nbytes(b) && b0 < a0 + ggml_nbytes(a);
-}
-
-const ggml_tensor * ggml_cuda_skip_views(const ggml_tensor * t) {
-    while (ggml_cuda_is_view(t)) {
-        t = t->src[0];
-    }
-    return t;
+    return a0 < b0 ? b0 < a0 + ggml_nbytes(a) && !ggml_is_empty(b) : a0 < b0 + ggml_nbytes(b) && !ggml_is_empty(a);
 }
 
 const ggml_tensor * ggml_cuda_skip_reshapes(const ggml_tensor * t) {
@@ -54,26 +38,27 @@ bool ggml_cuda_may_be_partial(const ggml_cgraph * cgraph) {
     return cgraph->n_leafs == 0 && !(cgraph->size == 0 && cgraph->uid != 0);
 }
 
-int ggml_cuda_graph_query::size() const {
-    return cgraph->n_nodes;
-}
-
-const ggml_tensor * ggml_cuda_graph_query::node(const int i) const {
-    return cgraph->nodes[i];
-}
-
 int ggml_cuda_graph_query::find(const ggml_tensor * t, const int hint) const {
-    for (int distance = 0; distance < reach; ++distance) {
-        for (const int i : {hint - distance, hint + distance}) {
-            if (i >= 0 && i < size() && node(i) == t) {
-                return i;
-            }
+    if (!t || t->op == GGML_OP_NONE) {
+        return -1;
+    }
+    // Most searches are for an operand.
+    for (int i = std::min(hint, size() - 1); i >= std::max(0, hint - reach + 1); --i) {
+        if (node(i) == t) {
+            return i;
+        }
+    }
+    for (int i = hint + 1; i < std::min(size(), hint + reach); ++i) {
+        if (node(i) == t) {
+            return i;
         }
     }
     return -1;
 }
 
-bool ggml_cuda_graph_query::collect_readers(const int i, std::vector<int> & found) const {
+// Gives visit the position of each reader, perhaps more than once, until it returns false. Returns whether there are no other readers.
+template <typename Visit>
+bool ggml_cuda_graph_query::visit_readers(const int i, const Visit & visit) const {
     const ggml_tensor * t = node(i);
 
     // A node that nothing reads is in the graph because the caller wants its value.
@@ -90,12 +75,7 @@ bool ggml_cuda_graph_query::collect_readers(const int i, std::vector<int> & foun
         if (count == 0 || ggml_is_empty(reader)) {
             continue;
         }
-        if (j == stop) {
-            return false;
-        }
-        if (!ggml_cuda_is_view(reader)) {
-            found.push_back(j);
-        } else if (!collect_readers(j, found)) {
+        if (j == stop || !(ggml_cuda_is_view(reader) ? visit_readers(j, visit) : visit(j))) {
             return false;
         }
     }
@@ -104,7 +84,7 @@ bool ggml_cuda_graph_query::collect_readers(const int i, std::vector<int> & foun
 
 std::optional<std::vector<int>> ggml_cuda_graph_query::readers(const int i) const {
     std::vector<int> found;
-    if (!collect_readers(i, found)) {
+    if (!visit_readers(i, [&](const int j) { found.push_back(j); return true; })) {
         return std::nullopt;
     }
     std::sort(found.begin(), found.end());
@@ -130,11 +110,10 @@ std::vector<int> ggml_cuda_graph_query::later_uses(const ggml_tensor * t, const 
 }
 
 int ggml_cuda_graph_query::sole_reader(const int i) const {
-    const auto found = readers(i);
-    return found && found->size() == 1 ? found->front() : -1;
+    int found = -1;
+    return visit_readers(i, [&](const int j) { return found < 0 ? (found = j, true) : found == j; }) ? found : -1;
 }
 
 bool ggml_cuda_graph_query::escapes(const int i, const ggml_cuda_tensors & nodes) const {
-    const auto found = readers(i);
-    return !found || std::any_of(found->begin(), found->end(), [&](const int j) { return !ggml_cuda_contains(nodes, node(j)); });
+    return !visit_readers(i, [&](const int j) { return ggml_cuda_contains(nodes, node(j)); });
 }

@@ -2,7 +2,7 @@
 
 // Read-only questions about a graph, for matching patterns whose nodes need not be adjacent.
 
-#include "ggml.h"
+#include "ggml-impl.h"
 
 #include <algorithm>
 #include <optional>
@@ -15,10 +15,14 @@ static inline bool ggml_cuda_contains(const ggml_cuda_tensors & tensors, const g
 }
 
 // Whether t only gives a new shape to the memory of its first source.
-bool ggml_cuda_is_view(const ggml_tensor * t);
+static inline bool ggml_cuda_is_view(const ggml_tensor * t) {
+    return t->op != GGML_OP_NONE && ggml_op_is_empty(t->op);
+}
 
 // Whether evaluating the node launches anything.
-bool ggml_cuda_does_work(const ggml_tensor * node);
+static inline bool ggml_cuda_does_work(const ggml_tensor * node) {
+    return !ggml_op_is_empty(node->op) && (node->flags & GGML_TENSOR_FLAG_COMPUTE) && std::count(node->ne, node->ne + GGML_MAX_DIMS, 0) == 0;
+}
 
 // Whether no kernel writes t, so that it may be read before the dependent-launch wait.
 bool ggml_cuda_is_constant(const ggml_tensor * t);
@@ -28,7 +32,12 @@ bool ggml_cuda_is_unary(const ggml_tensor * t, ggml_unary_op op);
 bool ggml_cuda_overlap(const ggml_tensor * a, const ggml_tensor * b);
 
 // The tensor behind any number of views.
-const ggml_tensor * ggml_cuda_skip_views(const ggml_tensor * t);
+static inline const ggml_tensor * ggml_cuda_skip_views(const ggml_tensor * t) {
+    while (ggml_cuda_is_view(t)) {
+        t = t->src[0];
+    }
+    return t;
+}
 
 // The tensor behind the views that keep all of its elements in order.
 const ggml_tensor * ggml_cuda_skip_reshapes(const ggml_tensor * t);
@@ -40,8 +49,8 @@ class ggml_cuda_graph_query {
 public:
     explicit ggml_cuda_graph_query(const ggml_cgraph * cgraph) : cgraph(cgraph) {}
 
-    int                 size() const;
-    const ggml_tensor * node(int i) const;
+    int                 size() const            { return cgraph->n_nodes; }
+    const ggml_tensor * node(const int i) const { return cgraph->nodes[i]; }
 
     // The position of t if it is a node near position hint, else -1. Patterns are local, so this bounds the cost of a match.
     int find(const ggml_tensor * t, int hint) const;
@@ -67,5 +76,6 @@ protected:
     int                 stop = -1; // the position of a node whose operands the caller may read afterwards
 
 private:
-    bool collect_readers(int i, std::vector<int> & found) const;
+    template <typename Visit>
+    bool visit_readers(int i, const Visit & visit) const;
 };

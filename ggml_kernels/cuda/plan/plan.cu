@@ -21,7 +21,20 @@ static bool any_pass_enabled() {
     return enabled;
 }
 
+// A pass looks at few of the nodes, and finds them much sooner in this list than in the tensors.
+static std::vector<ggml_op> ops_of(const ggml_cgraph * cgraph) {
+    std::vector<ggml_op> ops(cgraph->n_nodes);
+    std::transform(cgraph->nodes, cgraph->nodes + cgraph->n_nodes, ops.begin(), [](const ggml_tensor * t) { return t->op; });
+    return ops;
+}
+
+ggml_cuda_graph_layout::ggml_cuda_graph_layout(const int device, ggml_cgraph * cgraph, ggml_backend_graph_optimize_params * params) :
+        ggml_cuda_graph_query(cgraph), cc(ggml_cuda_info().devices[device].cc), params(params), ops(ops_of(cgraph)) {}
+
 void ggml_cuda_arrange_graph(const int device, ggml_cgraph * cgraph, ggml_backend_graph_optimize_params * params) {
+    if (!any_pass_enabled()) {
+        return;
+    }
     const ggml_cuda_graph_layout graph(device, cgraph, params);
 
     for (const ggml_cuda_pass & pass : all_passes()) {
@@ -29,7 +42,7 @@ void ggml_cuda_arrange_graph(const int device, ggml_cgraph * cgraph, ggml_backen
             continue;
         }
         for (int i = 0; i < graph.size(); ++i) {
-            if (graph.node(i)->op == pass.anchor) {
+            if (graph.op(i) == pass.anchor) {
                 pass.arrange(graph, i);
             }
         }
@@ -59,6 +72,7 @@ bool ggml_cuda_graph_layout::hoist(const int from, const int to) const {
         }
     }
     std::rotate(cgraph->nodes + to, cgraph->nodes + from, cgraph->nodes + from + 1);
+    std::rotate(ops.begin()   + to, ops.begin()   + from, ops.begin()   + from + 1);
     return true;
 }
 
@@ -78,23 +92,27 @@ static thread_local const ggml_cuda_plan * running_plan = nullptr;
 
 ggml_cuda_plan::ggml_cuda_plan(ggml_backend_cuda_context & ctx, const ggml_cgraph * cgraph, const bool may_fuse, const bool one_stream) :
         ggml_cuda_graph_query(cgraph), ctx(ctx), may_fuse(may_fuse), one_stream(one_stream), step_of(cgraph->n_nodes, -1) {
-    if (any_pass_enabled() && ggml_cuda_may_be_partial(cgraph)) {
+    if (!any_pass_enabled()) {
+        return;
+    }
+    if (ggml_cuda_may_be_partial(cgraph)) {
         stop = size() - 1;
         cuts.push_back(stop);
     }
+
+    const std::vector<ggml_op> ops = ops_of(cgraph);
     for (const ggml_cuda_pass & pass : all_passes()) {
         if (!pass.enabled()) {
             continue;
         }
         for (int i = 0; i < size(); ++i) {
-            if (node(i)->op == pass.anchor && ggml_cuda_does_work(node(i))) {
+            if (ops[i] == pass.anchor && ggml_cuda_does_work(node(i))) {
                 pass.match(*this, i);
             }
         }
     }
     std::sort(cuts.begin(), cuts.end());
     find_q8_expiries();
-    place_q8_inputs();
     running_plan = this;
 }
 
@@ -143,6 +161,7 @@ int ggml_cuda_plan::claim(const int hint, ggml_cuda_fusion fusion) {
     }
 
     std::vector<int> positions;
+    positions.reserve(fusion.nodes.size());
     for (const ggml_tensor * t : fusion.nodes) {
         positions.push_back(find(t, hint));
         if (!is_free(positions.back())) {
@@ -151,7 +170,8 @@ int ggml_cuda_plan::claim(const int hint, ggml_cuda_fusion fusion) {
     }
     std::sort(positions.begin(), positions.end());
 
-    step s = {{}, fusion.outputs, positions.back(), std::move(fusion.launch)};
+    step s = {{}, std::move(fusion.outputs), positions.back(), std::move(fusion.launch)};
+    s.reads.reserve(2*positions.size());
 
     std::vector<int> between;
     for (int i = positions.front(); i < s.position; ++i) {
@@ -165,8 +185,8 @@ int ggml_cuda_plan::claim(const int hint, ggml_cuda_fusion fusion) {
         return std::none_of(between.begin(), between.end(), [&](const int i) { return i > from && conflicts(i, t, is_written); });
     };
 
-    ggml_cuda_tensors satisfied = fusion.nodes;
-    satisfied.insert(satisfied.end(), fusion.served.begin(), fusion.served.end());
+    ggml_cuda_tensors & satisfied = fusion.served;
+    satisfied.insert(satisfied.end(), fusion.nodes.begin(), fusion.nodes.end());
 
     for (const int i : positions) {
         const ggml_tensor * n = node(i);
@@ -285,6 +305,10 @@ bool ggml_cuda_plan::run(const int i) {
         return false;
     }
     if (const step & s = steps[step_of[i]]; s.position == i) {
+        // Until now the pool was as upstream has it, which in a prompt is for all layers but the last.
+        if (!scratch.get()) {
+            place_q8_inputs();
+        }
         ++ggml_cuda_launch_count;
         s.launch(ctx);
     }

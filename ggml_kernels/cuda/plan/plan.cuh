@@ -109,8 +109,9 @@ int64_t ggml_cuda_plan_key(const ggml_cgraph * cgraph, int i);
 // What a pass does here must not depend on the batch size, or each change of it would allocate the graph again.
 class ggml_cuda_graph_layout : public ggml_cuda_graph_query {
 public:
-    ggml_cuda_graph_layout(int device, ggml_cgraph * cgraph, ggml_backend_graph_optimize_params * params) :
-        ggml_cuda_graph_query(cgraph), cc(ggml_cuda_info().devices[device].cc), params(params) {}
+    ggml_cuda_graph_layout(int device, ggml_cgraph * cgraph, ggml_backend_graph_optimize_params * params);
+
+    ggml_op op(const int i) const { return ops[i]; }
 
     // Keeps the memory of t from being reused until node i has run.
     void keep_alive(const ggml_tensor * t, int i) const;
@@ -122,6 +123,7 @@ public:
 
 private:
     ggml_backend_graph_optimize_params * params;
+    mutable std::vector<ggml_op>         ops;
 };
 
 // Passes run in this order: larger patterns before their parts, and readers of q8 inputs before their writers.
