@@ -84,6 +84,19 @@ struct test_gdn_step : public test_patch_graph {
     }
 };
 
+// The new state has a reader beside its copy to the cache.
+struct test_gdn_state_reader : public test_gdn_step {
+    explicit test_gdn_state_reader(int64_t n_seqs) : test_gdn_step(2, 4, n_seqs, 0, GGML_TYPE_F32) {}
+
+    std::string op_desc(ggml_tensor *) override { return "GDN_STEP_FAULT"; }
+
+    ggml_tensor * build(ggml_context * ctx, ggml_context * weights) override {
+        test_gdn_step::build(ctx, weights);
+        checked.push_back(ggml_cont(ctx, checked[1]->src[0]));
+        return join(ctx, checked);
+    }
+};
+
 static const bool gdn_cases_added = add_patch_cases([](test_case_list & cases) {
     for (int64_t n_seqs : {1, 2, 3, 5, 8}) {
         for (int64_t shift : {0, 1}) {
@@ -96,4 +109,7 @@ static const bool gdn_cases_added = add_patch_cases([](test_case_list & cases) {
     }
     cases.emplace_back(new test_gdn_step(16, 32, 8, 3, GGML_TYPE_F32));
     cases.emplace_back(new test_gdn_step(2,  2,  9, 1, GGML_TYPE_BF16)); // too many sequences
+    for (int64_t n_seqs : {1, 9}) {
+        cases.emplace_back(new test_gdn_state_reader(n_seqs));
+    }
 });
