@@ -11,20 +11,39 @@ from harness.source.series import Selection
 from . import library
 
 
-@pytest.mark.parametrize(
-    ("sources", "cases", "warp_size", "fewest"),
-    [
-        (library.ATTN, Selection("ATTN_SUMMARIZE,ATTN_TRANSFORM"), 32, 465),
-        (library.ATTN, Selection("ATTN_SUMMARIZE,ATTN_TRANSFORM", "small=1"), 64, 250),
-        (library.FATTN, Selection("FATTN_SPLIT", "d=(64|128|256),"), 32, 39),
-    ],
-    ids=["transformed-32", "transformed-64", "exact"],
-)
-def test_the_kernels_agree_with_the_cpu(cpu_build, tmp_path, sources, cases, warp_size, fewest):
+EXACT = [*library.PLAN, library.HERE / "fattn.cpp"]
+
+
+def run_cases(cpu_build, emulator, cases, **variables):
     arm = arms.patched(cpu_build)
-    emulator = library.build(cpu_build, tmp_path, warp_size, sources)
-    env = arm.env(**FEW_THREADS | {"OMP_THREAD_LIMIT": "1"}, LD_PRELOAD=str(emulator))
+    env = arm.env(**FEW_THREADS | {"OMP_THREAD_LIMIT": "1"}, LD_PRELOAD=str(emulator), **variables)
     done = process.run(backend_ops.command(arm, cases), env=env, timeout=900)
     outcome = backend_ops.judge(done)
     assert outcome.problems == []
-    assert done.stderr.count("emulated\n") >= outcome.cases >= fewest
+    return outcome.cases, done.stderr
+
+
+@pytest.mark.parametrize(("params", "warp_size", "fewest"), [("", 32, 465), ("small=1", 64, 250)], ids=["32", "64"])
+def test_transformed_attention_agrees_with_the_cpu(cpu_build, tmp_path, params, warp_size, fewest):
+    emulator = library.build(cpu_build, tmp_path, warp_size, library.ATTN)
+    count, stderr = run_cases(cpu_build, emulator, Selection("ATTN_SUMMARIZE,ATTN_TRANSFORM", params))
+    assert stderr.count("emulated\n") >= count >= fewest
+
+
+@pytest.fixture(scope="module")
+def exact(cpu_build, tmp_path_factory):
+    return library.build(cpu_build, tmp_path_factory.mktemp("emulated"), 32, EXACT)
+
+
+@pytest.mark.parametrize(
+    ("sms", "shared_kb", "params", "fewest"),
+    [(108, 163, "d=(64|128|256),", 127), (6, 99, "d=(64|128|256),n_rows=(256|1280),", 68)],
+    ids=["large-gpu", "small-gpu"],
+)
+def test_exact_attention_agrees_with_the_cpu_in_one_launch(cpu_build, exact, tmp_path, sms, shared_kb, params, fewest):
+    log = tmp_path / "launches"
+    device = {"EMULATED_SMS": str(sms), "EMULATED_SHARED_KB": str(shared_kb), "EMULATED_LAUNCHES": str(log)}
+    count, _ = run_cases(cpu_build, exact, Selection("FATTN_SPLIT,FATTN_SPLIT_FAULT", params), **device)
+    graphs = [line.split() for line in log.read_text().splitlines() if line.strip()]
+    assert count >= fewest
+    assert graphs == [["PLANNED"]] * count

@@ -21,10 +21,10 @@ struct attn_grid {
     int        n_tiles; // of query heads, in a unit
     int        n_splits;
 
-    // For up to n_rows a unit.
-    static attn_grid of(const ggml_backend_cuda_context & ctx, const attn_units & units, const int heads, const int n_rows) {
+    // For up to n_rows a unit, and a device that holds `wave` blocks at once.
+    static attn_grid of(const int wave, const attn_units & units, const int heads, const int n_rows) {
         const int n_tiles = attn_ceil_div(units.n_group, heads);
-        return {units, heads, n_tiles, std::max(1, std::min(attn_wave(ctx)/(units.count*n_tiles), attn_ceil_div(n_rows, min_rows)))};
+        return {units, heads, n_tiles, std::max(1, std::min(wave/(units.count*n_tiles), attn_ceil_div(n_rows, min_rows)))};
     }
 
     int blocks() const {

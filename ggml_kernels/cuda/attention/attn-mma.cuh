@@ -8,9 +8,7 @@
 
 #include "attn-partials.cuh"
 #include "ggml-cuda/device/copy-async.cuh"
-#include "ggml-cuda/cp-async.cuh"
 #include "ggml-cuda/mma.cuh"
-#include "ggml-cuda/device/launch.cuh"
 
 // Of a warp's lanes, four adjacent ones are a quad. In the products:
 using attn_mma_a = ggml_cuda_mma::tile<16, 8, half2>; // x[0] and x[2] are two pairs of row `quad`, x[1] and x[3] the same of row `quad` + 8
@@ -61,6 +59,8 @@ static constexpr __host__ __device__ int attn_mma_alignment(const int nbytes_row
 
 template <ggml_type type, int d>
 struct attn_mma_engine {
+    static constexpr ggml_type row_type = type;
+
     static constexpr int head_size  = d;
     static constexpr int heads      = ATTN_MMA_HEADS;
     static constexpr int warps      = ATTN_THREADS/WARP_SIZE;
@@ -75,12 +75,21 @@ struct attn_mma_engine {
     static constexpr int stride = 2*span + 16;
     static constexpr int stages = ATTN_MMA_RING_BYTES/(rows*stride) < 4 ? ATTN_MMA_RING_BYTES/(rows*stride) : 4;
 
-    static constexpr size_t nbytes_shared = warps*stages*rows*stride;
+    static constexpr size_t nbytes_ring   = stages*rows*stride; // of a warp
+    static constexpr size_t nbytes_shared = warps*nbytes_ring;
+
+    // What a warp leaves for a head. It takes the place of the rings.
+    struct alignas(16) part {
+        float results[d];
+        float maximum;
+        float sum;
+    };
+    static_assert(heads*sizeof(part) <= nbytes_ring, "the parts do not fit");
 
     template <typename Kernel, typename... Args>
     static void launch(const Kernel kernel, const int blocks, cudaStream_t stream, const Args &... args) {
         ggml_cuda_share_sm(kernel, nbytes_shared);
-        ggml_cuda_kernel_launch(kernel, {dim3(blocks), dim3(ATTN_THREADS), nbytes_shared, stream}, args...);
+        ggml_cuda_launch(kernel, {dim3(blocks), dim3(ATTN_THREADS), nbytes_shared, stream}, args...);
     }
 
 #ifdef AMPERE_MMA_AVAILABLE
@@ -144,21 +153,35 @@ struct attn_mma_engine {
         float      maximum = ATTN_NO_LOGIT;   // of head `quad`
         float      sum     = 0.0f;            // of that, over the lane's own rows
 
-        __device__ __forceinline__ state(const attn_attend_args & args, const attn_share & share) {
+        template <bool is_aligned_f32>
+        __device__ __forceinline__ void load_queries(const attn_attend_args & args, const attn_share & share) {
             const int    quad  = threadIdx.x % WARP_SIZE/4;
             const char * query = args.query(share, min(quad, share.n_heads - 1));
 #pragma unroll
-            for (int i = 0; i < d/32*ATTN_PAIRS; ++i) {
-                const int   c = key_piece(i/ATTN_PAIRS, threadIdx.x % 4)*ATTN_PIECE + 2*(i % ATTN_PAIRS);
-                const float a = args.scale*args.q.value(query, c);
-                const float b = args.scale*args.q.value(query, c + 1);
+            for (int i = 0; i < d/32; ++i) {
+                const int piece = key_piece(i, threadIdx.x % 4);
 
-                queries[i/4][i/2 % 2].x[2*(i % 2)]     = attn_split_pair(a, b, false);
-                queries[i/4][i/2 % 2].x[2*(i % 2) + 1] = attn_split_pair(a, b, true);
+                float x[ATTN_PIECE];
+                if constexpr (is_aligned_f32) {
+                    attn_piece<GGML_TYPE_F32> stored;
+                    stored.load(query, piece);
+                    stored.unpack(x);
+                } else {
+#pragma unroll
+                    for (int c = 0; c < ATTN_PIECE; ++c) {
+                        x[c] = args.q.value(query, piece*ATTN_PIECE + c);
+                    }
+                }
+#pragma unroll
+                for (int j = 0; j < ATTN_PAIRS; ++j) {
+                    queries[i][j/2].x[2*(j % 2)]     = attn_split_pair(args.scale*x[2*j], args.scale*x[2*j + 1], false);
+                    queries[i][j/2].x[2*(j % 2) + 1] = attn_split_pair(args.scale*x[2*j], args.scale*x[2*j + 1], true);
+                }
             }
         }
 
-        __device__ __forceinline__ void add(const char * stage, const note & own) {
+        template <typename Cap>
+        __device__ __forceinline__ void add(const char * stage, const note & own, const Cap & cap) {
             const int quad  = threadIdx.x % WARP_SIZE/4;
             const int place = threadIdx.x % 4;
 
@@ -188,7 +211,7 @@ struct attn_mma_engine {
             float larger = maximum;
 #pragma unroll
             for (int r = 0; r < 4; ++r) {
-                weights[r] = products[r/2].x[r % 2] + products[r/2].x[r % 2 + 2] + ggml_cuda_shfl(own.bias, own_row(r));
+                weights[r] = cap(products[r/2].x[r % 2] + products[r/2].x[r % 2 + 2]) + ggml_cuda_shfl(own.bias, own_row(r));
                 larger     = fmaxf(larger, weights[r]);
             }
             larger = fmaxf(larger, ggml_cuda_shfl_xor(larger, 1));
@@ -232,32 +255,34 @@ struct attn_mma_engine {
         }
     };
 
-    // What a warp leaves for a head. It takes the place of the rings.
-    struct part {
-        float results[d];
-        float maximum;
-        float sum;
-    };
-    static_assert(heads*warps*sizeof(part) <= nbytes_shared, "the parts do not fit");
-#endif // AMPERE_MMA_AVAILABLE
+    // The warp's first term. Its later stages follow at a distance of stage_step.
+    static __device__ __forceinline__ int first_term(const attn_share & share, const int n_warps) {
+        return (share.split*n_warps + threadIdx.x/WARP_SIZE)*rows;
+    }
 
-    // One split of a softmax of n_terms terms, left as partial result `index`. term_of gives each.
-    template <typename TermOf>
-    static __device__ __forceinline__ void attend(
-            const attn_attend_args & args, const attn_share & share, const int index, const int n_terms, const TermOf & term_of) {
-#ifdef AMPERE_MMA_AVAILABLE
+    static __device__ __forceinline__ int stage_step(const attn_share & share, const int n_warps) {
+        return share.n_splits*n_warps*rows;
+    }
+
+    // One split of a softmax of n_terms terms. term_of gives each, or what converts to it, and cap makes a logit of a scaled product.
+    // Returns the parts in shared memory, as [warp][head], which may be read after a barrier.
+    template <bool is_aligned_f32, typename TermOf, typename Cap>
+    static __device__ __forceinline__ part * accumulate(
+            const attn_attend_args & args, const attn_share & share, const int n_warps, const int n_terms, const TermOf & term_of, const Cap & cap) {
         extern __shared__ uint4 attn_rings[];
 
         const int warp = threadIdx.x/WARP_SIZE;
         const int lane = threadIdx.x % WARP_SIZE;
-        const int step = share.n_splits*warps*rows;
+        const int step = stage_step(share, n_warps);
 
-        char * ring = (char *) attn_rings + warp*stages*rows*stride;
-        int    term = (share.split*warps + warp)*rows;
+        char * ring = (char *) attn_rings + warp*nbytes_ring;
+        int    term = first_term(share, n_warps);
 
-        const auto look_up = [&](const int first) { return first + lane % rows < n_terms ? term_of(first + lane % rows) : attn_term{}; };
+        using found = decltype(term_of(0));
 
-        attn_term first_terms[stages];
+        const auto look_up = [&](const int first) { return first + lane % rows < n_terms ? term_of(first + lane % rows) : found{}; };
+
+        found first_terms[stages];
 #pragma unroll
         for (int s = 0; s < stages; ++s) {
             first_terms[s] = look_up(term + s*step);
@@ -268,15 +293,16 @@ struct attn_mma_engine {
             notes[s] = fill(ring + s*rows*stride, args, share.unit, first_terms[s]);
         }
 
-        state own(args, share);
+        state own;
+        own.template load_queries<is_aligned_f32>(args, share);
 
         for (int stage = 0; term < n_terms; term += step, stage = stage + 1 < stages ? stage + 1 : 0) {
-            const attn_term next = look_up(term + stages*step);
+            const found next = look_up(term + stages*step);
 
             cp_async_wait_group<stages - 1>();
             ggml_cuda_syncwarp();
             if (ggml_cuda_any(notes[0].bias != -INFINITY)) {
-                own.add(ring + stage*rows*stride, notes[0]);
+                own.add(ring + stage*rows*stride, notes[0], cap);
             }
             ggml_cuda_syncwarp();
 
@@ -292,18 +318,36 @@ struct attn_mma_engine {
 
         own.sum += ggml_cuda_shfl_xor(own.sum, 1);
         own.sum += ggml_cuda_shfl_xor(own.sum, 2);
-        if (lane % 4 == 0) {
-            parts[warp*heads + lane/4].maximum = own.maximum;
-            parts[warp*heads + lane/4].sum     = own.sum;
+        if (lane % 4 == 0 && lane/4 < share.n_heads) {
+            parts[warp*share.n_heads + lane/4].maximum = own.maximum;
+            parts[warp*share.n_heads + lane/4].sum     = own.sum;
         }
 #pragma unroll
-        for (int i = 0; i < d/4; ++i) {
-            const int c = (i/16*8 + lane/4)*ATTN_PIECE + i/2 % ATTN_PIECE;
-            parts[warp*heads + 2*(lane % 4) + i % 2].results[c] = own.results[i/16][i/4 % 4].x[i % 4];
+        for (int h = 0; h < 2; ++h) {
+            if (const int head = 2*(lane % 4) + h; head < share.n_heads) {
+                float4 * results = (float4 *) parts[warp*share.n_heads + head].results + 2*(lane/4);
+#pragma unroll
+                for (int i = 0; i < d/32; ++i) {
+                    const attn_mma_d & low  = own.results[i/2][i % 2*2];
+                    const attn_mma_d & high = own.results[i/2][i % 2*2 + 1];
+
+                    results[i/2*16 + i % 2] = make_float4(low.x[h], low.x[h + 2], high.x[h], high.x[h + 2]);
+                }
+            }
         }
+        return parts;
+    }
+#endif // AMPERE_MMA_AVAILABLE
+
+    // The same in a block of ATTN_THREADS, left as partial result `index`.
+    template <typename TermOf>
+    static __device__ __forceinline__ void attend(
+            const attn_attend_args & args, const attn_share & share, const int index, const int n_terms, const TermOf & term_of) {
+#ifdef AMPERE_MMA_AVAILABLE
+        const part * parts = accumulate<false>(args, share, warps, n_terms, term_of, [](const float product) { return product; });
 
         attn_store_partial(args, share, index, warps, [&](const int h, const int w, const int c) {
-            const part & p = parts[w*heads + h];
+            const part & p = parts[w*share.n_heads + h];
             return attn_softmax{p.maximum, p.sum, p.results[c]};
         });
 #else
@@ -314,8 +358,8 @@ struct attn_mma_engine {
 };
 
 // Whether the GPU and the head sizes suit the kernels for tensor cores.
-static bool attn_mma_fits(const ggml_backend_cuda_context & ctx, const attn_rows & k, const attn_rows & v) {
-    return ampere_mma_available(ggml_cuda_info().devices[ctx.device].cc) && (k.n == 64 || k.n == 128 || k.n == 256) && v.n == k.n;
+static bool attn_mma_fits(const int cc, const attn_rows & k, const attn_rows & v) {
+    return ampere_mma_available(cc) && (k.n == 64 || k.n == 128 || k.n == 256) && v.n == k.n;
 }
 
 // Calls f with such a head size as a constant.
@@ -329,11 +373,11 @@ static void attn_with_head_size(const int head_size, const F & f) {
     f(std::integral_constant<int, d>());
 }
 
-static bool attn_mma_takes(const ggml_backend_cuda_context & ctx, const attn_rows & k, const attn_rows & v) {
+static bool attn_mma_takes(const int cc, const attn_rows & k, const attn_rows & v) {
     const auto is_aligned = [](const attn_rows & x) {
         return ((uintptr_t) x.data | x.nb1 | x.nb2 | x.nb3) % attn_mma_alignment(ggml_row_size(x.type, x.n)) == 0;
     };
-    return attn_mma_fits(ctx, k, v) && (k.type == GGML_TYPE_F16 || k.type == GGML_TYPE_Q8_0) && v.type == k.type && is_aligned(k) && is_aligned(v);
+    return attn_mma_fits(cc, k, v) && (k.type == GGML_TYPE_F16 || k.type == GGML_TYPE_Q8_0) && v.type == k.type && is_aligned(k) && is_aligned(v);
 }
 
 // Calls f with the engine for rows that attn_mma_takes.

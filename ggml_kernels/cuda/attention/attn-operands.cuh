@@ -2,7 +2,7 @@
 
 // The operands of attention, as the split-K kernels read them.
 
-#include "ggml-cuda/common.cuh"
+#include "ggml-cuda/device/launch.cuh"
 
 #include <algorithm>
 #include <climits>
@@ -11,7 +11,7 @@
 #include <utility>
 
 static constexpr int ATTN_THREADS   = 128;
-static constexpr int ATTN_SM_BLOCKS = 3;
+static constexpr int ATTN_SM_BLOCKS = 3;                    // that an SM has registers for
 static constexpr int ATTN_PIECE     = 8;                    // the values of a row that one thread holds
 static constexpr int ATTN_MAX_HEAD  = WARP_SIZE*ATTN_PIECE; // so that a row lies in one warp
 
@@ -19,9 +19,21 @@ static int attn_ceil_div(const int64_t a, const int64_t b) {
     return (a + b - 1)/b;
 }
 
-// As many blocks as the device holds at once.
-static int attn_wave(const ggml_backend_cuda_context & ctx) {
-    return ATTN_SM_BLOCKS*ggml_cuda_info().devices[ctx.device].nsm;
+// The shared memory that each of n blocks on an SM can have, where one alone can have nbytes_sm. The driver takes 1 KiB for each.
+static size_t attn_shared_per_block(const size_t nbytes_sm, const int n) {
+    return (nbytes_sm + 1024)/n - 1024;
+}
+
+static const ggml_cuda_device_info::cuda_device_info & attn_device(const ggml_backend_cuda_context & ctx) {
+    return ggml_cuda_info().devices[ctx.device];
+}
+
+// As many blocks as the device holds at once, of a kernel whose launch bounds allow sm_blocks.
+static int attn_wave(const ggml_backend_cuda_context & ctx, const size_t nbytes_shared = 0, int sm_blocks = ATTN_SM_BLOCKS) {
+    while (sm_blocks > 1 && attn_shared_per_block(attn_device(ctx).smpbo, sm_blocks) < nbytes_shared) {
+        --sm_blocks;
+    }
+    return sm_blocks*attn_device(ctx).nsm;
 }
 
 // The rows of a tensor, or a range of values in each. An absent tensor has rows of no values.

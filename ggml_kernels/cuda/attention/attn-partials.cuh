@@ -150,6 +150,6 @@ static void attn_merge_cuda(const attn_attend_args & args, float * dst, cudaStre
     }
     const int columns = std::max(WARP_SIZE, ATTN_MERGE_MIN_THREADS/rows);
 
-    ggml_cuda_kernel_launch(attn_merge, {dim3(attn_ceil_div(n_values, columns)), dim3(columns, rows), 0, stream},
+    ggml_cuda_launch(attn_merge, {dim3(attn_ceil_div(n_values, columns)), dim3(columns, rows), 0, stream},
         args.partials, dst + (int64_t) units.first*units.n_group*args.v.n, args.n_partials, init_fastdiv_values(args.v.n), (int) n_values);
 }

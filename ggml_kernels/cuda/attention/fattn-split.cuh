@@ -1,6 +1,7 @@
 #pragma once
 
-#include "ggml-cuda/common.cuh"
+#include "fattn-split-counters.cuh"
+#include "ggml-cuda/plan/plan.cuh"
 
-// FLASH_ATTN_EXT of a decode step over a long cache. Returns false to decline.
-bool ggml_cuda_fattn_split(ggml_backend_cuda_context & ctx, ggml_tensor * dst);
+// FLASH_ATTN_EXT of a decode step, in one launch.
+GGML_CUDA_PASS(ggml_cuda_fattn_split_pass);

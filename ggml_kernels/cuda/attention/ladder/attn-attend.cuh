@@ -7,9 +7,11 @@
 
 // For an engine with no dynamic shared memory.
 struct attn_plain_launch {
+    static constexpr size_t nbytes_shared = 0;
+
     template <typename Kernel, typename... Args>
     static void launch(const Kernel kernel, const int blocks, cudaStream_t stream, const Args &... args) {
-        ggml_cuda_kernel_launch(kernel, {dim3(blocks), dim3(ATTN_THREADS), 0, stream}, args...);
+        ggml_cuda_launch(kernel, {dim3(blocks), dim3(ATTN_THREADS), 0, stream}, args...);
     }
 };
 
@@ -128,13 +130,20 @@ struct attn_team_engine : attn_plain_launch {
 // Calls f with the fastest engine for these rows.
 template <typename F>
 static void attn_with_engine(const ggml_backend_cuda_context & ctx, const attn_units & units, const attn_rows & k, const attn_rows & v, const F & f) {
-    if (attn_mma_takes(ctx, k, v)) {
+    if (attn_mma_takes(attn_device(ctx).cc, k, v)) {
         return attn_with_mma_engine(k, f);
     }
     attn_with_team(k.type, units, [&](auto type, auto heads) { f(attn_team_engine<decltype(type)::value, decltype(heads)::value>()); });
 }
 
+// How many blocks of that engine the device holds at once.
+static int attn_attend_wave(const ggml_backend_cuda_context & ctx, const attn_units & units, const attn_rows & k, const attn_rows & v) {
+    int wave = 0;
+    attn_with_engine(ctx, units, k, v, [&](auto engine) { wave = attn_wave(ctx, decltype(engine)::nbytes_shared); });
+    return wave;
+}
+
 // For up to n_rows of k and v a unit.
 static attn_grid attn_attend_grid(const ggml_backend_cuda_context & ctx, const attn_units & units, const attn_rows & k, const attn_rows & v, const int n_rows) {
-    return attn_grid::of(ctx, units, attn_mma_takes(ctx, k, v) ? ATTN_MMA_HEADS : attn_team_heads(units), n_rows);
+    return attn_grid::of(attn_attend_wave(ctx, units, k, v), units, attn_mma_takes(attn_device(ctx).cc, k, v) ? ATTN_MMA_HEADS : attn_team_heads(units), n_rows);
 }

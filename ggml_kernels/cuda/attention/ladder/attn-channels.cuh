@@ -35,7 +35,7 @@ static __global__ void attn_channels(const attn_rows q, float * dst, const int n
 static attn_rows attn_channels_cuda(ggml_backend_cuda_context & ctx, const ggml_tensor * q, const int n_channels, ggml_cuda_pool_alloc<float> & buffer) {
     buffer.alloc(ctx.pool(), ggml_nelements(q));
 
-    ggml_cuda_kernel_launch(attn_channels, {dim3(ggml_nrows(q)), dim3(ATTN_MAX_HEAD/4), 0, ctx.stream()},
+    ggml_cuda_launch(attn_channels, {dim3(ggml_nrows(q)), dim3(ATTN_MAX_HEAD/4), 0, ctx.stream()},
         attn_rows::of(q), buffer.get(), (int) q->ne[1], (int) q->ne[2], n_channels);
 
     return attn_rows::contiguous(buffer.get(), GGML_TYPE_F32, q->ne[0], q->ne[1], q->ne[2], q->ne[3]);

@@ -227,7 +227,7 @@ static bool attn_dense_pays(const ggml_backend_cuda_context & ctx, const ggml_te
     const attn_pass  pass = attn_pass::of(dst);
     const attn_units all  = attn_units::of(dst->src[GGML_ATTN_SRC_Q], dst->src[GGML_ATTN_SRC_K]);
 
-    if (!attn_mma_fits(ctx, pass.k, pass.v) || all.n_queries < min_queries || dst->src[GGML_ATTN_SRC_BLOCKS]) {
+    if (!attn_mma_fits(attn_device(ctx).cc, pass.k, pass.v) || all.n_queries < min_queries || dst->src[GGML_ATTN_SRC_BLOCKS]) {
         return false;
     }
     return (int64_t) row_cost*attn_panels::of(all).count()*pass.n_rows <= (int64_t) all.count*attn_ceil_div(all.n_group, ATTN_MMA_HEADS)*n_read;
@@ -265,7 +265,7 @@ struct attn_dense_pass {
             const auto kernel = attn_dense<decltype(d)::value>;
 
             ggml_cuda_share_sm(kernel, layout::nbytes_shared);
-            ggml_cuda_kernel_launch(kernel, {dim3(panels.count()*n_splits), dim3(WARP_SIZE, layout::warps), layout::nbytes_shared, stream}, args, panels, n_splits);
+            ggml_cuda_launch(kernel, {dim3(panels.count()*n_splits), dim3(WARP_SIZE, layout::warps), layout::nbytes_shared, stream}, args, panels, n_splits);
         });
     }
 };
@@ -283,6 +283,9 @@ static void attn_dense_cuda(ggml_backend_cuda_context & ctx, ggml_tensor * dst, 
     const int    pooled_words = pooled ? attn_ceil_div(pooled->n_rows, 32) : 0;
     const size_t nbytes_marks = (exact_words + pooled_words)*sizeof(uint32_t);
 
+    int wave = 0;
+    attn_with_head_size(exact.k.n, [&](auto d) { wave = attn_wave(ctx, attn_dense_layout<decltype(d)::value>::nbytes_shared, ATTN_DENSE_SM_BLOCKS); });
+
     attn_in_batches(all, nbytes_marks + (pooled ? 2 : 1)*all.n_group*dst->nb[1], [&](const attn_units & units) {
         ggml_cuda_pool_alloc<uint32_t> words(ctx.pool(), (size_t) units.count*(exact_words + pooled_words));
         CUDA_CHECK(cudaMemsetAsync(words.get(), 0, units.count*nbytes_marks, ctx.stream()));
@@ -295,7 +298,6 @@ static void attn_dense_cuda(ggml_backend_cuda_context & ctx, ggml_tensor * dst, 
 
         const attn_panels panels = attn_panels::of(units);
 
-        const int  wave      = ATTN_DENSE_SM_BLOCKS*ggml_cuda_info().devices[ctx.device].nsm;
         const auto splits_of = [&](const attn_pass & pass) { return std::clamp(wave/panels.count(), 1, attn_ceil_div(pass.n_rows, ATTN_DENSE_MIN_ROWS)); };
 
         exact.grid.units = units;

@@ -150,7 +150,7 @@ struct attn_candidates {
 
             const int threads = std::clamp(GGML_PAD(blocks.size/4, ATTN_MIN_THREADS), ATTN_MIN_THREADS, ATTN_MAX_THREADS);
 
-            ggml_cuda_kernel_launch(attn_plan, {dim3(units.count), dim3(threads), 0, stream}, args);
+            ggml_cuda_launch(attn_plan, {dim3(units.count), dim3(threads), 0, stream}, args);
             rows.data   = args.rows;
             blocks.data = args.blocks;
         }

@@ -97,7 +97,7 @@ static void attn_pool_cuda(ggml_backend_cuda_context & ctx, ggml_tensor * dst) {
 
     const auto reduce = [&](const ggml_tensor * t, const attn_tiles & tiles) {
         float * means = std::exchange(next, next + tiles.size());
-        ggml_cuda_kernel_launch(attn_pool_reduce, {dim3(attn_ceil_div(tiles.size(), ATTN_THREADS)), dim3(ATTN_THREADS), 0, ctx.stream()},
+        ggml_cuda_launch(attn_pool_reduce, {dim3(attn_ceil_div(tiles.size(), ATTN_THREADS)), dim3(ATTN_THREADS), 0, ctx.stream()},
             attn_rows::of(t), means, tiles);
         return tiles.rows(means);
     };
@@ -121,6 +121,6 @@ static void attn_pool_cuda(ggml_backend_cuda_context & ctx, ggml_tensor * dst) {
     attn_attend_cuda(ctx, args);
     attn_merge_cuda(args, results, ctx.stream());
 
-    ggml_cuda_kernel_launch(attn_pool_repeat, {dim3(ggml_nrows(dst)), dim3(ATTN_THREADS), 0, ctx.stream()},
+    ggml_cuda_launch(attn_pool_repeat, {dim3(ggml_nrows(dst)), dim3(ATTN_THREADS), 0, ctx.stream()},
         results, (float *) dst->data, dst_tiles, (int) dst->ne[0]);
 }

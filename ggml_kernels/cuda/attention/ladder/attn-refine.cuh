@@ -48,7 +48,7 @@ static void attn_refine_cuda(ggml_backend_cuda_context & ctx, ggml_tensor * dst)
     ggml_cuda_pool_alloc<float> reduced;
 
     attn_score_args score = {};
-    score.grid       = attn_grid::of(ctx, all, attn_team_heads(all), n_blocks);
+    score.grid       = attn_grid::of(attn_wave(ctx), all, attn_team_heads(all), n_blocks);
     score.q          = copies ? attn_channels_cuda(ctx, q, p.n_channels, reduced) : exact.q;
     score.means      = pooled.k;
     score.deviations = summaries ? attn_rows::of(summaries, d, d) : attn_rows{};

@@ -76,7 +76,7 @@ static __global__ void attn_score(const attn_score_args args) {
 
 static void attn_score_cuda(const attn_score_args & args, cudaStream_t stream) {
     attn_with_team(args.means.type, args.grid.units, [&](auto type, auto heads) {
-        ggml_cuda_kernel_launch(attn_score<decltype(type)::value, decltype(heads)::value>, {dim3(args.grid.blocks()), dim3(ATTN_THREADS), 0, stream}, args);
+        ggml_cuda_launch(attn_score<decltype(type)::value, decltype(heads)::value>, {dim3(args.grid.blocks()), dim3(ATTN_THREADS), 0, stream}, args);
     });
 }
 
@@ -213,6 +213,6 @@ static void attn_score_dense_cuda(const attn_score_args & args, cudaStream_t str
     const int         n_columns = attn_ceil_div(args.blocks.size, 2*ATTN_SCORE_BLOCKS);
 
     attn_with_type(args.means.type, [&](auto type) {
-        ggml_cuda_kernel_launch(attn_score_dense<decltype(type)::value>, {dim3(panels.count()*n_columns), dim3(ATTN_THREADS), 0, stream}, args, panels, n_columns);
+        ggml_cuda_launch(attn_score_dense<decltype(type)::value>, {dim3(panels.count()*n_columns), dim3(ATTN_THREADS), 0, stream}, args, panels, n_columns);
     });
 }

@@ -122,6 +122,6 @@ static void attn_select_cuda(ggml_backend_cuda_context & ctx, const attn_select_
     // Many units want small blocks. A few want many threads for their passes over the scores, and few registers, so that the next launch can start beside them.
     const bool resident = args.units.count >= attn_wave(ctx) && threads_for(4*groups) <= ATTN_MAX_THREADS;
 
-    ggml_cuda_kernel_launch(resident ? attn_select<groups, true> : attn_select<1, false>,
+    ggml_cuda_launch(resident ? attn_select<groups, true> : attn_select<1, false>,
         {dim3(args.units.count), dim3(resident ? threads_for(4*groups) : std::min(threads_for(4), ATTN_MAX_THREADS)), 0, ctx.stream()}, args);
 }

@@ -198,7 +198,7 @@ static void attn_sketch_cuda(ggml_backend_cuda_context & ctx, ggml_tensor * dst)
     args.probes = p.n_channels < k->ne[0] ? attn_channels_cuda(ctx, q, p.n_channels, reduced) : args.q;
 
     // Lists of rows are mostly padding.
-    args.grid          = attn_grid::of(ctx, all, all.n_group, args.lists.rows.size/4);
+    args.grid          = attn_grid::of(attn_attend_wave(ctx, all, args.k, args.v), all, all.n_group, args.lists.rows.size/4);
     args.grid.n_splits = args.lists.rows.size > 0 ? args.grid.n_splits : 0;
 
     const int  n_parts = args.grid.n_splits + attn_ceil_div(args.lists.blocks.size, GGML_ATTN_SKETCH_HAND);

@@ -123,6 +123,6 @@ static void attn_summarize_cuda(ggml_backend_cuda_context & ctx, ggml_tensor * d
     args.n_threads = grid*ATTN_THREADS;
 
     attn_with_type(k->type, [&](auto type) {
-        ggml_cuda_kernel_launch(attn_summarize<decltype(type)::value>, {dim3(grid), dim3(ATTN_THREADS), 0, ctx.stream()}, args);
+        ggml_cuda_launch(attn_summarize<decltype(type)::value>, {dim3(grid), dim3(ATTN_THREADS), 0, ctx.stream()}, args);
     });
 }
