@@ -2,8 +2,8 @@
 
 // One split of attention in F32 on any GPU, and the choice between that and tensor cores.
 
+#include "attn-subwarp.cuh"
 #include "ggml-cuda/attention/attn-mma.cuh"
-#include "attn-team.cuh"
 
 // For an engine with no dynamic shared memory.
 struct attn_plain_launch {

@@ -5,8 +5,8 @@
 // Between them, the queries of a tile select nearly every row. So each unit only marks its rows,
 // and a tile reads all of K and V once and gives no weight to the rest.
 
-#include "attn-marks.cuh"
-#include "attn-panels.cuh"
+#include "attn-bitmap.cuh"
+#include "attn-query-tiles.cuh"
 #include "ggml-cuda/convert.cuh"
 
 template <int d>

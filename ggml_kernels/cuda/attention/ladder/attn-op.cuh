@@ -2,9 +2,9 @@
 
 // What the ops of transformed attention share.
 
+#include "ggml-attn.h"
 #include "ggml-cuda/argsort.cuh"
 #include "ggml-cuda/attention/attn-operands.cuh"
-#include "ggml-attn.h"
 
 struct attn_op {
     bool (*supported)(const ggml_tensor * dst);

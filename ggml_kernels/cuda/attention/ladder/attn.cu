@@ -1,8 +1,8 @@
 #include "attn.cuh"
 
-#include "attn-pool.cuh"
-#include "attn-refine.cuh"
-#include "attn-sketch.cuh"
+#include "pool/attn-pool.cuh"
+#include "refine/attn-refine.cuh"
+#include "sketch/attn-sketch.cuh"
 #include "attn-summarize.cuh"
 
 // The versions of the ladder that have kernels. Any other is unsupported.

@@ -2,8 +2,8 @@
 
 // The logits that sketches give. A thread gets those of one query head, its place in its quad, for all the rows of two blocks.
 
-#include "attn-attend.cuh"
 #include "ggml-attn.h"
+#include "ggml-cuda/attention/ladder/attn-attend.cuh"
 
 using attn_estimates = float[2][GGML_ATTN_SKETCH_BLOCK];
 

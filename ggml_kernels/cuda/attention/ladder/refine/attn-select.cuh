@@ -2,8 +2,8 @@
 
 // One block selects among the candidates of a unit, for refine.
 
-#include "attn-plan.cuh"
-#include "attn-terms.cuh"
+#include "ggml-cuda/attention/ladder/attn-candidates.cuh"
+#include "ggml-cuda/attention/ladder/attn-listed.cuh"
 #include "ggml-cuda/rows/top-k-block.cuh"
 
 // Joins the lanes' maxima, and their sums of exp(x - maximum).

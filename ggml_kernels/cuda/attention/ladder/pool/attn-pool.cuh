@@ -2,7 +2,7 @@
 
 // pool: take the means of the tiles, attend among them, and repeat each result over its tile.
 
-#include "attn-terms.cuh"
+#include "ggml-cuda/attention/ladder/attn-listed.cuh"
 
 // A tensor of one F32 for each tile of another. Its rows are padded with zeros to whole pieces.
 struct attn_tiles {

@@ -2,7 +2,7 @@
 
 // Attention over listed rows and blocks.
 
-#include "attn-marks.cuh"
+#include "attn-bitmap.cuh"
 #include "attn-op.cuh"
 
 // What attn_select leaves for a unit.

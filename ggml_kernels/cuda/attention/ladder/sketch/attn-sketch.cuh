@@ -3,10 +3,10 @@
 // sketch: the candidates are dealt into hands, and each hand selects its own rows.
 // So one block of threads ranks a hand, selects and attends, and only its partial result goes through memory.
 
-#include "attn-channels.cuh"
-#include "attn-dense.cuh"
 #include "attn-estimate.cuh"
-#include "attn-plan.cuh"
+#include "ggml-cuda/attention/ladder/attn-candidates.cuh"
+#include "ggml-cuda/attention/ladder/attn-channels.cuh"
+#include "ggml-cuda/attention/ladder/attn-dense.cuh"
 #include "ggml-cuda/rows/top-k-block.cuh"
 
 static constexpr int ATTN_HAND_ROWS = GGML_ATTN_SKETCH_HAND*GGML_ATTN_SKETCH_BLOCK;

@@ -2,10 +2,10 @@
 
 // refine: score the candidates, select the best, and attend to them. All counts stay on the device, so a CUDA graph can replay it.
 
-#include "attn-channels.cuh"
-#include "attn-dense.cuh"
 #include "attn-score.cuh"
 #include "attn-select.cuh"
+#include "ggml-cuda/attention/ladder/attn-channels.cuh"
+#include "ggml-cuda/attention/ladder/attn-dense.cuh"
 
 static void attn_refine_cuda(ggml_backend_cuda_context & ctx, ggml_tensor * dst) {
     const ggml_tensor * q         = dst->src[GGML_ATTN_SRC_Q];

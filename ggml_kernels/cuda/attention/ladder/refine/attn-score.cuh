@@ -3,9 +3,9 @@
 // The scores of refine: for each query head, an estimate of the best logit in each block.
 
 #include "ggml-cuda/attention/attn-mma.cuh"
-#include "attn-op.cuh"
-#include "attn-panels.cuh"
-#include "attn-team.cuh"
+#include "ggml-cuda/attention/ladder/attn-op.cuh"
+#include "ggml-cuda/attention/ladder/attn-query-tiles.cuh"
+#include "ggml-cuda/attention/ladder/attn-subwarp.cuh"
 
 struct attn_score_args {
     attn_grid  grid;
