@@ -276,7 +276,7 @@ static const bool attn_cases_added = add_patch_cases([](test_case_list & cases) 
                 cases.emplace_back(new test_attn_summarize(type, d, 5,  pooled, false));
             }
 
-            // one hand, three of two sizes, and lists with room for more hands than they hold
+            // one partition, three of two sizes, and lists with room for more partitions than they hold
             cases.emplace_back(new test_attn_transform("sketch", type, { 512,  d, 64,  d   }, 1, 4, 16, true));
             cases.emplace_back(new test_attn_transform("sketch", type, { 1120, d, 280, d/4 }, 2, 3, 8,  true));
             cases.emplace_back(new test_attn_transform("sketch", type, { 256,  d, 256, d   }, 2, 9, 16, true));

@@ -4,7 +4,7 @@
 //
 // Each warp streams 16 rows of K and V at a time through its own ring in shared memory, so the loop has no barrier.
 // The logits come out of Q K^T in the layout in which V^T P^T takes its weights, and never leave their registers.
-// The order of the channels in a product is free, so a lane works on whole pieces of a row, and nothing is transposed in memory.
+// The order of the channels in a product is free, so a lane works on whole vectors of a row, and nothing is transposed in memory.
 
 #include "attn-partials.cuh"
 #include "ggml-cuda/device/copy-async.cuh"
@@ -17,7 +17,7 @@ using attn_mma_d = ggml_cuda_mma::tile<16, 8, float>; // x[0] and x[1] are adjac
 
 #ifdef AMPERE_MMA_AVAILABLE
 
-static constexpr int ATTN_PAIRS = ATTN_PIECE/2;
+static constexpr int ATTN_PAIRS = ATTN_VEC/2;
 
 static __device__ __forceinline__ half2 attn_pair_of(const uint32_t bits) {
     half2 pair;
@@ -25,19 +25,19 @@ static __device__ __forceinline__ half2 attn_pair_of(const uint32_t bits) {
     return pair;
 }
 
-static __device__ __forceinline__ void attn_pairs(half2 (&x)[ATTN_PAIRS], const attn_piece<GGML_TYPE_F16> & piece) {
-    x[0] = attn_pair_of(piece.bits.x);
-    x[1] = attn_pair_of(piece.bits.y);
-    x[2] = attn_pair_of(piece.bits.z);
-    x[3] = attn_pair_of(piece.bits.w);
+static __device__ __forceinline__ void attn_pairs(half2 (&x)[ATTN_PAIRS], const attn_vec<GGML_TYPE_F16> & vec) {
+    x[0] = attn_pair_of(vec.bits.x);
+    x[1] = attn_pair_of(vec.bits.y);
+    x[2] = attn_pair_of(vec.bits.z);
+    x[3] = attn_pair_of(vec.bits.w);
 }
 
 // An unsigned byte under 0x64 is that much more than 1024 in F16.
-static __device__ __forceinline__ void attn_pairs(half2 (&x)[ATTN_PAIRS], const attn_piece<GGML_TYPE_Q8_0> & piece) {
+static __device__ __forceinline__ void attn_pairs(half2 (&x)[ATTN_PAIRS], const attn_vec<GGML_TYPE_Q8_0> & vec) {
 #pragma unroll
     for (int j = 0; j < ATTN_PAIRS; ++j) {
-        const half2 biased = attn_pair_of(__byte_perm(piece.pairs[j] ^ 0x8080, 0x64, 0x4140));
-        x[j] = __hmul2(__hsub2(biased, attn_pair_of(0x64806480)), attn_pair_of(piece.scale*0x10001u));
+        const half2 biased = attn_pair_of(__byte_perm(vec.pairs[j] ^ 0x8080, 0x64, 0x4140));
+        x[j] = __hmul2(__hsub2(biased, attn_pair_of(0x64806480)), attn_pair_of(vec.scale*0x10001u));
     }
 }
 
@@ -71,7 +71,7 @@ struct attn_mma_engine {
     static constexpr int max_skew = 16 - attn_mma_alignment(nbytes_row);
     static constexpr int span     = GGML_PAD(nbytes_row + max_skew, 16);
 
-    // A row of K and its row of V lie side by side. The padding spreads the pieces that a warp reads over the banks.
+    // A row of K and its row of V lie side by side. The padding spreads the vectors that a warp reads over the banks.
     static constexpr int stride = 2*span + 16;
     static constexpr int stages = ATTN_MMA_RING_BYTES/(rows*stride) < 4 ? ATTN_MMA_RING_BYTES/(rows*stride) : 4;
 
@@ -93,15 +93,15 @@ struct attn_mma_engine {
     }
 
 #ifdef AMPERE_MMA_AVAILABLE
-    // The pieces of Q and K that the lane at this place in its quad multiplies.
-    static __device__ __forceinline__ int key_piece(const int i, const int place) {
+    // The vectors of Q and K that the lane at this place in its quad multiplies.
+    static __device__ __forceinline__ int key_vec(const int i, const int place) {
         return i/2*8 + 2*place + i % 2;
     }
 
     static __device__ __forceinline__ void load_pairs(half2 (&x)[ATTN_PAIRS], const char * row, const int i) {
-        attn_piece<type> piece;
-        piece.load(row, i);
-        attn_pairs(x, piece);
+        attn_vec<type> vec;
+        vec.load(row, i);
+        attn_pairs(x, vec);
     }
 
     static __device__ __forceinline__ int skew(const char * row) {
@@ -109,7 +109,7 @@ struct attn_mma_engine {
     }
 
     // What lane r keeps of row r of a stage.
-    struct note {
+    struct row_info {
         float bias;
         int   skews; // of the key, and above 16 of the value
 
@@ -119,10 +119,10 @@ struct attn_mma_engine {
     };
 
     // Lane r names row r of the stage, and eight lanes copy it. A stage with no row is neither filled nor read.
-    static __device__ __forceinline__ note fill(char * stage, const attn_attend_args & args, const attn_unit & unit, const attn_term & own) {
+    static __device__ __forceinline__ row_info fill(char * stage, const attn_attend_args & args, const attn_group & group, const attn_entry & own) {
         const int lane = threadIdx.x % WARP_SIZE;
 
-        const auto row_in = [&](const attn_rows & x, const int row) { return x.row(max(row, 0), unit.i2, unit.i3); };
+        const auto row_in = [&](const attn_rows & x, const int row) { return x.row(max(row, 0), group.i2, group.i3); };
 
         if (ggml_cuda_any(own.row >= 0)) {
 #pragma unroll
@@ -149,7 +149,7 @@ struct attn_mma_engine {
     // What a lane holds of its warp's softmax.
     struct state {
         attn_mma_a queries[d/32][2];          // of head `quad`
-        attn_mma_d results[d/64][ATTN_PAIRS]; // a pair of channels of piece `quad` + 8*i, for heads 2*place and the next
+        attn_mma_d results[d/64][ATTN_PAIRS]; // a pair of channels of vector `quad` + 8*i, for heads 2*place and the next
         float      maximum = ATTN_NO_LOGIT;   // of head `quad`
         float      sum     = 0.0f;            // of that, over the lane's own rows
 
@@ -159,17 +159,17 @@ struct attn_mma_engine {
             const char * query = args.query(share, min(quad, share.n_heads - 1));
 #pragma unroll
             for (int i = 0; i < d/32; ++i) {
-                const int piece = key_piece(i, threadIdx.x % 4);
+                const int vec = key_vec(i, threadIdx.x % 4);
 
-                float x[ATTN_PIECE];
+                float x[ATTN_VEC];
                 if constexpr (is_aligned_f32) {
-                    attn_piece<GGML_TYPE_F32> stored;
-                    stored.load(query, piece);
+                    attn_vec<GGML_TYPE_F32> stored;
+                    stored.load(query, vec);
                     stored.unpack(x);
                 } else {
 #pragma unroll
-                    for (int c = 0; c < ATTN_PIECE; ++c) {
-                        x[c] = args.q.value(query, piece*ATTN_PIECE + c);
+                    for (int c = 0; c < ATTN_VEC; ++c) {
+                        x[c] = args.q.value(query, vec*ATTN_VEC + c);
                     }
                 }
 #pragma unroll
@@ -181,7 +181,7 @@ struct attn_mma_engine {
         }
 
         template <typename Cap>
-        __device__ __forceinline__ void add(const char * stage, const note & own, const Cap & cap) {
+        __device__ __forceinline__ void add(const char * stage, const row_info & own, const Cap & cap) {
             const int quad  = threadIdx.x % WARP_SIZE/4;
             const int place = threadIdx.x % 4;
 
@@ -202,7 +202,7 @@ struct attn_mma_engine {
 #pragma unroll
             for (int i = 0; i < 2*d/32; ++i) {
                 half2 key[ATTN_PAIRS];
-                load_pairs(key, keys[i % 2], key_piece(i/2, place));
+                load_pairs(key, keys[i % 2], key_vec(i/2, place));
                 ggml_cuda_mma::mma(products[i % 2], queries[i/2][0], attn_mma_b{{key[0], key[1]}});
                 ggml_cuda_mma::mma(products[i % 2], queries[i/2][1], attn_mma_b{{key[2], key[3]}});
             }
@@ -255,8 +255,8 @@ struct attn_mma_engine {
         }
     };
 
-    // The warp's first term. Its later stages follow at a distance of stage_step.
-    static __device__ __forceinline__ int first_term(const attn_share & share, const int n_warps) {
+    // The warp's first entry. Its later stages follow at a distance of stage_step.
+    static __device__ __forceinline__ int first_entry(const attn_share & share, const int n_warps) {
         return (share.split*n_warps + threadIdx.x/WARP_SIZE)*rows;
     }
 
@@ -264,53 +264,53 @@ struct attn_mma_engine {
         return share.n_splits*n_warps*rows;
     }
 
-    // One split of a softmax of n_terms terms. term_of gives each, or what converts to it, and cap makes a logit of a scaled product.
+    // One split of a softmax of n_entries entries. entry_of gives each, or what converts to it, and cap makes a logit of a scaled product.
     // Returns the parts in shared memory, as [warp][head], which may be read after a barrier.
-    template <bool is_aligned_f32, typename TermOf, typename Cap>
+    template <bool is_aligned_f32, typename EntryOf, typename Cap>
     static __device__ __forceinline__ part * accumulate(
-            const attn_attend_args & args, const attn_share & share, const int n_warps, const int n_terms, const TermOf & term_of, const Cap & cap) {
+            const attn_attend_args & args, const attn_share & share, const int n_warps, const int n_entries, const EntryOf & entry_of, const Cap & cap) {
         extern __shared__ uint4 attn_rings[];
 
         const int warp = threadIdx.x/WARP_SIZE;
         const int lane = threadIdx.x % WARP_SIZE;
         const int step = stage_step(share, n_warps);
 
-        char * ring = (char *) attn_rings + warp*nbytes_ring;
-        int    term = first_term(share, n_warps);
+        char * ring  = (char *) attn_rings + warp*nbytes_ring;
+        int    entry = first_entry(share, n_warps);
 
-        using found = decltype(term_of(0));
+        using found = decltype(entry_of(0));
 
-        const auto look_up = [&](const int first) { return first + lane % rows < n_terms ? term_of(first + lane % rows) : found{}; };
+        const auto look_up = [&](const int first) { return first + lane % rows < n_entries ? entry_of(first + lane % rows) : found{}; };
 
-        found first_terms[stages];
+        found first_entries[stages];
 #pragma unroll
         for (int s = 0; s < stages; ++s) {
-            first_terms[s] = look_up(term + s*step);
+            first_entries[s] = look_up(entry + s*step);
         }
-        note notes[stages]; // of the stages in the ring, the oldest first
+        row_info infos[stages]; // of the stages in the ring, the oldest first
 #pragma unroll
         for (int s = 0; s < stages; ++s) {
-            notes[s] = fill(ring + s*rows*stride, args, share.unit, first_terms[s]);
+            infos[s] = fill(ring + s*rows*stride, args, share.group, first_entries[s]);
         }
 
         state own;
         own.template load_queries<is_aligned_f32>(args, share);
 
-        for (int stage = 0; term < n_terms; term += step, stage = stage + 1 < stages ? stage + 1 : 0) {
-            const found next = look_up(term + stages*step);
+        for (int stage = 0; entry < n_entries; entry += step, stage = stage + 1 < stages ? stage + 1 : 0) {
+            const found next = look_up(entry + stages*step);
 
             cp_async_wait_group<stages - 1>();
             ggml_cuda_syncwarp();
-            if (ggml_cuda_any(notes[0].bias != -INFINITY)) {
-                own.add(ring + stage*rows*stride, notes[0], cap);
+            if (ggml_cuda_any(infos[0].bias != -INFINITY)) {
+                own.add(ring + stage*rows*stride, infos[0], cap);
             }
             ggml_cuda_syncwarp();
 
 #pragma unroll
             for (int s = 1; s < stages; ++s) {
-                notes[s - 1] = notes[s];
+                infos[s - 1] = infos[s];
             }
-            notes[stages - 1] = fill(ring + stage*rows*stride, args, share.unit, next);
+            infos[stages - 1] = fill(ring + stage*rows*stride, args, share.group, next);
         }
         __syncthreads();
 
@@ -340,18 +340,18 @@ struct attn_mma_engine {
 #endif // AMPERE_MMA_AVAILABLE
 
     // The same in a block of ATTN_THREADS, left as partial result `index`.
-    template <typename TermOf>
+    template <typename EntryOf>
     static __device__ __forceinline__ void attend(
-            const attn_attend_args & args, const attn_share & share, const int index, const int n_terms, const TermOf & term_of) {
+            const attn_attend_args & args, const attn_share & share, const int index, const int n_entries, const EntryOf & entry_of) {
 #ifdef AMPERE_MMA_AVAILABLE
-        const part * parts = accumulate<false>(args, share, warps, n_terms, term_of, [](const float product) { return product; });
+        const part * parts = accumulate<false>(args, share, warps, n_entries, entry_of, [](const float product) { return product; });
 
         attn_store_partial(args, share, index, warps, [&](const int h, const int w, const int c) {
             const part & p = parts[w*share.n_heads + h];
             return attn_softmax{p.maximum, p.sum, p.results[c]};
         });
 #else
-        GGML_UNUSED_VARS(args, share, index, n_terms, term_of);
+        GGML_UNUSED_VARS(args, share, index, n_entries, entry_of);
         NO_DEVICE_CODE;
 #endif // AMPERE_MMA_AVAILABLE
     }

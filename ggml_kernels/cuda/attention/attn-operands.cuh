@@ -11,9 +11,9 @@
 #include <utility>
 
 static constexpr int ATTN_THREADS   = 128;
-static constexpr int ATTN_SM_BLOCKS = 3;                    // that an SM has registers for
-static constexpr int ATTN_PIECE     = 8;                    // the values of a row that one thread holds
-static constexpr int ATTN_MAX_HEAD  = WARP_SIZE*ATTN_PIECE; // so that a row lies in one warp
+static constexpr int ATTN_SM_BLOCKS = 3;                  // that an SM has registers for
+static constexpr int ATTN_VEC       = 8;                  // the values of a row that one thread holds
+static constexpr int ATTN_MAX_HEAD  = WARP_SIZE*ATTN_VEC; // so that a row lies in one warp
 
 static int attn_ceil_div(const int64_t a, const int64_t b) {
     return (a + b - 1)/b;
@@ -66,12 +66,12 @@ struct attn_rows {
     }
 };
 
-// ATTN_PIECE values as they are stored, so that several loads can be in flight before the first conversion. {} is zeros.
+// ATTN_VECTOR values as they are stored, so that several loads can be in flight before the first conversion. {} is zeros.
 template <ggml_type type>
-struct attn_piece;
+struct attn_vec;
 
 template <>
-struct attn_piece<GGML_TYPE_F32> {
+struct attn_vec<GGML_TYPE_F32> {
     float4 low, high;
 
     __device__ __forceinline__ void load(const char * row, const int i) {
@@ -79,24 +79,24 @@ struct attn_piece<GGML_TYPE_F32> {
         high = ((const float4 *) row)[2*i + 1];
     }
 
-    __device__ __forceinline__ void unpack(float (&x)[ATTN_PIECE]) const {
+    __device__ __forceinline__ void unpack(float (&x)[ATTN_VEC]) const {
         x[0] = low.x;  x[1] = low.y;  x[2] = low.z;  x[3] = low.w;
         x[4] = high.x; x[5] = high.y; x[6] = high.z; x[7] = high.w;
     }
 };
 
 template <>
-struct attn_piece<GGML_TYPE_F16> {
+struct attn_vec<GGML_TYPE_F16> {
     uint4 bits;
 
     __device__ __forceinline__ void load(const char * row, const int i) {
         bits = ((const uint4 *) row)[i];
     }
 
-    __device__ __forceinline__ void unpack(float (&x)[ATTN_PIECE]) const {
+    __device__ __forceinline__ void unpack(float (&x)[ATTN_VEC]) const {
         const uint32_t pairs[] = {bits.x, bits.y, bits.z, bits.w};
 #pragma unroll
-        for (int c = 0; c < ATTN_PIECE; ++c) {
+        for (int c = 0; c < ATTN_VEC; ++c) {
             x[c] = __half2float(__ushort_as_half(pairs[c/2] >> 16*(c % 2)));
         }
     }
@@ -104,35 +104,35 @@ struct attn_piece<GGML_TYPE_F16> {
 
 // A block of q8_0 is aligned to two bytes only.
 template <>
-struct attn_piece<GGML_TYPE_Q8_0> {
+struct attn_vec<GGML_TYPE_Q8_0> {
     uint16_t scale;
-    uint16_t pairs[ATTN_PIECE/2];
+    uint16_t pairs[ATTN_VEC/2];
 
     __device__ __forceinline__ void load(const char * row, const int i) {
-        constexpr int pieces = QK8_0/ATTN_PIECE;
+        constexpr int vecs = QK8_0/ATTN_VEC;
 
-        const block_q8_0 * block = (const block_q8_0 *) row + i/pieces;
+        const block_q8_0 * block = (const block_q8_0 *) row + i/vecs;
 
         scale = *(const uint16_t *) &block->d;
 #pragma unroll
-        for (int j = 0; j < ATTN_PIECE/2; ++j) {
-            pairs[j] = ((const uint16_t *) block->qs)[i % pieces*(ATTN_PIECE/2) + j];
+        for (int j = 0; j < ATTN_VEC/2; ++j) {
+            pairs[j] = ((const uint16_t *) block->qs)[i % vecs*(ATTN_VEC/2) + j];
         }
     }
 
-    __device__ __forceinline__ void unpack(float (&x)[ATTN_PIECE]) const {
+    __device__ __forceinline__ void unpack(float (&x)[ATTN_VEC]) const {
         const float d = __half2float(__ushort_as_half(scale));
 #pragma unroll
-        for (int c = 0; c < ATTN_PIECE; ++c) {
+        for (int c = 0; c < ATTN_VEC; ++c) {
             x[c] = d*(int8_t) (pairs[c/2] >> 8*(c % 2));
         }
     }
 };
 
-// Whether attn_piece can read the rows.
-static bool attn_has_pieces(const ggml_tensor * t) {
+// Whether attn_vector can read the rows.
+static bool attn_has_vecs(const ggml_tensor * t) {
     const bool is_aligned = (t->view_offs | t->nb[1] | t->nb[2] | t->nb[3]) % sizeof(uint4) == 0;
-    return t->type == GGML_TYPE_Q8_0 || ((t->type == GGML_TYPE_F16 || t->type == GGML_TYPE_F32) && t->ne[0] % ATTN_PIECE == 0 && is_aligned);
+    return t->type == GGML_TYPE_Q8_0 || ((t->type == GGML_TYPE_F16 || t->type == GGML_TYPE_F32) && t->ne[0] % ATTN_VEC == 0 && is_aligned);
 }
 
 // Calls f with the type as a constant.
@@ -146,27 +146,27 @@ static void attn_with_type(const ggml_type type, const F & f) {
     }
 }
 
-// A unit is one query and the query heads of one KV head. They see the same rows, and each row is read once for them.
-struct attn_unit {
+// A group, as in grouped-query attention, is one query and the query heads of one KV head. They see the same rows, and each row is read once for them.
+struct attn_group {
     int index; // in its batch
     int i1;
     int i2;    // the KV head
     int i3;
 };
 
-// A batch of units. They are numbered in the order of their rows in the result.
-struct attn_units {
+// A batch of groups. They are numbered in the order of their rows in the result.
+struct attn_groups {
     int first;
     int count;
     int n_queries;
     int n_head_kv;
-    int n_group;
+    int group_size;
 
-    static attn_units of(const ggml_tensor * q, const ggml_tensor * k) {
+    static attn_groups of(const ggml_tensor * q, const ggml_tensor * k) {
         return {0, (int) (q->ne[1]*k->ne[2]*q->ne[3]), (int) q->ne[1], (int) k->ne[2], (int) (q->ne[2]/k->ne[2])};
     }
 
-    __device__ __forceinline__ attn_unit operator[](const int index) const {
+    __device__ __forceinline__ attn_group operator[](const int index) const {
         const int query = (first + index)/n_head_kv;
         return {index, query % n_queries, (first + index) % n_head_kv, query/n_queries};
     }

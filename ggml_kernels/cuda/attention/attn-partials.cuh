@@ -13,7 +13,7 @@ static constexpr float ATTN_NO_LOGIT = -FLT_MAX/2;
 enum { ATTN_PARTIAL_MAX, ATTN_PARTIAL_SUM, ATTN_PARTIAL_EXTRA };
 
 // A row of K and V in a softmax, and what is added to its logit. The default leaves it out unread.
-struct attn_term {
+struct attn_entry {
     int   row  = -1;
     float bias = -INFINITY;
 };
@@ -23,29 +23,29 @@ struct attn_attend_args {
     attn_rows q, k, v, mask;
     float     scale;
     float     bias;     // of every logit, if there is no mask
-    float *   partials; // [unit][head][n_partials][v.n + ATTN_PARTIAL_EXTRA]
+    float *   partials; // [group][head][n_partials][v.n + ATTN_PARTIAL_EXTRA]
     int       n_partials;
 
     __device__ __forceinline__ const char * query(const attn_share & share, const int h) const {
-        return q.row(share.unit.i1, share.unit.i2*grid.units.n_group + share.first_head + h, share.unit.i3);
+        return q.row(share.group.i1, share.group.i2*grid.groups.group_size + share.first_head + h, share.group.i3);
     }
 
-    __device__ __forceinline__ float bias_of(const attn_unit & unit, const int column) const {
-        return mask.data ? __half2float(((const half *) mask.row(unit.i1, 0, unit.i3))[column]) : bias;
+    __device__ __forceinline__ float bias_of(const attn_group & group, const int column) const {
+        return mask.data ? __half2float(((const half *) mask.row(group.i1, 0, group.i3))[column]) : bias;
     }
 
     // For a mask that has a column for each row.
-    __device__ __forceinline__ attn_term term(const attn_unit & unit, const int row) const {
-        return row < 0 ? attn_term{} : attn_term{row, bias_of(unit, row)};
+    __device__ __forceinline__ attn_entry entry(const attn_group & group, const int row) const {
+        return row < 0 ? attn_entry{} : attn_entry{row, bias_of(group, row)};
     }
 
-    // The floats of partial results that one unit takes.
+    // The floats of partial results that one group takes.
     size_t partials_size() const {
-        return (size_t) grid.units.n_group*n_partials*(v.n + ATTN_PARTIAL_EXTRA);
+        return (size_t) grid.groups.group_size*n_partials*(v.n + ATTN_PARTIAL_EXTRA);
     }
 };
 
-// One channel of a softmax over some of the terms.
+// One channel of a softmax over some of the entries.
 struct attn_softmax {
     float maximum;
     float sum;
@@ -72,7 +72,7 @@ static __device__ __forceinline__ void attn_store_partial(
 
     __syncthreads();
     for (int h = 0; h < share.n_heads; ++h) {
-        const int64_t head    = (int64_t) share.unit.index*args.grid.units.n_group + share.first_head + h;
+        const int64_t head    = (int64_t) share.group.index*args.grid.groups.group_size + share.first_head + h;
         float *       partial = args.partials + (head*args.n_partials + index)*(dv + ATTN_PARTIAL_EXTRA);
 
         for (int c = threadIdx.x; c < dv; c += ATTN_THREADS) {
@@ -140,8 +140,8 @@ static __global__ void attn_merge(const float * partials, float * dst, const int
 
 // dst is the result of all batches.
 static void attn_merge_cuda(const attn_attend_args & args, float * dst, cudaStream_t stream) {
-    const attn_units & units    = args.grid.units;
-    const int64_t      n_values = (int64_t) units.count*units.n_group*args.v.n;
+    const attn_groups & groups   = args.grid.groups;
+    const int64_t       n_values = (int64_t) groups.count*groups.group_size*args.v.n;
     GGML_ASSERT(n_values <= INT_MAX - ATTN_MERGE_MIN_THREADS);
 
     int rows = 1;
@@ -151,5 +151,5 @@ static void attn_merge_cuda(const attn_attend_args & args, float * dst, cudaStre
     const int columns = std::max(WARP_SIZE, ATTN_MERGE_MIN_THREADS/rows);
 
     ggml_cuda_launch(attn_merge, {dim3(attn_ceil_div(n_values, columns)), dim3(columns, rows), 0, stream},
-        args.partials, dst + (int64_t) units.first*units.n_group*args.v.n, args.n_partials, init_fastdiv_values(args.v.n), (int) n_values);
+        args.partials, dst + (int64_t) groups.first*groups.group_size*args.v.n, args.n_partials, init_fastdiv_values(args.v.n), (int) n_values);
 }

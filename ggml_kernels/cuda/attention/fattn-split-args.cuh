@@ -21,7 +21,7 @@ struct fattn_column {
         return listed < 0 ? -INFINITY : __half2float(__ushort_as_half(bits));
     }
 
-    __device__ __forceinline__ operator attn_term() const {
+    __device__ __forceinline__ operator attn_entry() const {
         return {row(), bias()};
     }
 };
@@ -37,14 +37,14 @@ struct fattn_args {
     int              prefetch_step;
 
 #ifdef AMPERE_MMA_AVAILABLE
-    __device__ __forceinline__ fattn_column column(const attn_unit & unit, const int i) const {
-        return load_column(unit, i, [](const auto * p) { return __ldcg(p); });
+    __device__ __forceinline__ fattn_column column(const attn_group & group, const int i) const {
+        return load_column(group, i, [](const auto * p) { return __ldcg(p); });
     }
 
     // Its row before the dependent-launch wait, when the mask and the list may still be written.
     // It lies in the cache or is negative, and is nearly always right, but no result may depend on it.
-    __device__ __forceinline__ int guess_row(const attn_unit & unit, const int i) const {
-        return min(load_column(unit, i, [](const auto * p) { return __ldcv(p); }).row(), n_rows - 1);
+    __device__ __forceinline__ int guess_row(const attn_group & group, const int i) const {
+        return min(load_column(group, i, [](const auto * p) { return __ldcv(p); }).row(), n_rows - 1);
     }
 
     __device__ __forceinline__ void prefetch(const char * data, const int nbytes) const {
@@ -65,13 +65,13 @@ struct fattn_args {
 
 private:
     template <typename Load>
-    __device__ __forceinline__ fattn_column load_column(const attn_unit & unit, const int i, const Load & load) const {
+    __device__ __forceinline__ fattn_column load_column(const attn_group & group, const int i, const Load & load) const {
         fattn_column found = i < n_columns ? fattn_column{i, 0} : fattn_column{};
         if (i < n_columns && kv_rows.data) {
-            found.listed = load((const int32_t *) kv_rows.row(unit.i3, 0, 0) + i);
+            found.listed = load((const int32_t *) kv_rows.row(group.i3, 0, 0) + i);
         }
         if (i < n_columns && attend.mask.data) {
-            found.bits = load((const uint16_t *) attend.mask.row(unit.i1, 0, unit.i3) + i);
+            found.bits = load((const uint16_t *) attend.mask.row(group.i1, 0, group.i3) + i);
         }
         return found;
     }

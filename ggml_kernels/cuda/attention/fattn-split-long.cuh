@@ -1,6 +1,6 @@
 #pragma once
 
-// Exact attention over a long cache. The rows are split over all SMs, and the last block of a group to finish merges the group's
+// Exact attention over a long cache. The rows are split over all SMs, and the last of a head's blocks to finish merges their
 // partial results, always in the same order. No block waits for another, so they need not be resident together.
 
 #include "fattn-split-args.cuh"
@@ -38,13 +38,13 @@ static __device__ __forceinline__ bool fattn_arrives_last(unsigned * counter, co
 template <int d, typename Part>
 static __device__ __forceinline__ void fattn_merge_parts(
         const fattn_args & args, const attn_share & share, const Part * parts, const int n_parts, Part * merged) {
-    const int n_group = args.attend.grid.units.n_group;
+    const int group_size = args.attend.grid.groups.group_size;
 
 #pragma unroll 1
     for (int i = threadIdx.x; i < share.n_heads*(d/4); i += blockDim.x) {
         const int   h    = i/(d/4);
         const int   c    = i % (d/4);
-        const float sink = merged ? -INFINITY : args.sink(share.unit.i2*n_group + share.first_head + h);
+        const float sink = merged ? -INFINITY : args.sink(share.group.i2*group_size + share.first_head + h);
 
         float maximum = sink;
 #pragma unroll 4
@@ -71,7 +71,7 @@ static __device__ __forceinline__ void fattn_merge_parts(
             }
         } else {
             const float   scale = fattn_normalizer(sum);
-            const int64_t head  = (int64_t) share.unit.index*n_group + share.first_head + h;
+            const int64_t head  = (int64_t) share.group.index*group_size + share.first_head + h;
 
             ((float4 *) args.dst)[head*(d/4) + c] = make_float4(scale*result.x, scale*result.y, scale*result.z, scale*result.w);
         }
@@ -98,27 +98,27 @@ static __global__ void fattn_split_long(const fattn_args args, const fattn_merge
     // Half of the lanes fetch the keys of the stages that will fill the ring, and half the values.
 #pragma unroll 1
     for (int s = 0; s < engine::stages; ++s) {
-        const int column = engine::first_term(share, n_warps) + s*engine::stage_step(share, n_warps) + lane % engine::rows;
+        const int column = engine::first_entry(share, n_warps) + s*engine::stage_step(share, n_warps) + lane % engine::rows;
 
-        if (const int row = args.guess_row(share.unit, column); row >= 0) {
-            const char * key   = attend.k.row(row, share.unit.i2, share.unit.i3);
-            const char * value = attend.v.row(row, share.unit.i2, share.unit.i3);
+        if (const int row = args.guess_row(share.group, column); row >= 0) {
+            const char * key   = attend.k.row(row, share.group.i2, share.group.i3);
+            const char * value = attend.v.row(row, share.group.i2, share.group.i3);
 
             args.prefetch(lane < engine::rows ? key : value, engine::nbytes_row);
         }
     }
     if (args.sinks) {
-        ggml_cuda_prefetch_l2(args.sinks + share.unit.i2*attend.grid.units.n_group + share.first_head);
+        ggml_cuda_prefetch_l2(args.sinks + share.group.i2*attend.grid.groups.group_size + share.first_head);
     }
 
     ggml_cuda_pdl_sync();
 
     part * parts = engine::template accumulate</*is_aligned_f32 =*/ true>(attend, share, n_warps, args.n_columns,
-        [&](const int i) { return args.column(share.unit, i); }, [&](const float product) { return args.cap(product); });
+        [&](const int i) { return args.column(share.group, i); }, [&](const float product) { return args.cap(product); });
 
-    const int tile = share.unit.index*attend.grid.n_tiles + share.first_head/engine::heads;
+    const int tile = share.group.index*attend.grid.n_tiles + share.first_head/engine::heads;
 
-    part *     level    = (part *) merge.partials + (int64_t) tile*2*share.n_splits*min(attend.grid.units.n_group, ATTN_MMA_HEADS);
+    part *     level    = (part *) merge.partials + (int64_t) tile*2*share.n_splits*min(attend.grid.groups.group_size, ATTN_MMA_HEADS);
     unsigned * counters = merge.counters + tile*share.n_splits;
 
     // The block holds the parts of node `node`, one of n_nodes on its level of the tree.
@@ -172,8 +172,8 @@ struct fattn_long_shape {
 
     // nbytes_sm is the most shared memory that a block may have.
     static fattn_long_shape of(const fattn_args & args, const int n_sm, const size_t nbytes_sm) {
-        const attn_units & units   = args.attend.grid.units;
-        const int          n_tiles = units.count*attn_ceil_div(units.n_group, engine::heads);
+        const attn_groups & groups  = args.attend.grid.groups;
+        const int           n_tiles = groups.count*attn_ceil_div(groups.group_size, engine::heads);
 
         const int max_warps  = std::min<int>(FATTN_LONG_MAX_WARPS, nbytes_sm/engine::nbytes_ring);
         const int half_warps = std::clamp<int>(attn_shared_per_block(nbytes_sm, 2)/engine::nbytes_ring, FATTN_LONG_MIN_WARPS, FATTN_LONG_HALF_SM_WARPS);
@@ -189,10 +189,10 @@ struct fattn_long_shape {
     }
 
     static fattn_long_shape of(const fattn_args & args, const int n_warps, const int max_warps, const int max_splits) {
-        const attn_units & units = args.attend.grid.units;
+        const attn_groups & groups = args.attend.grid.groups;
 
         // A merge takes its parts into the memory of the rings.
-        const int max_fan_in = n_warps*engine::nbytes_ring/nbytes_node(units);
+        const int max_fan_in = n_warps*engine::nbytes_ring/nbytes_node(groups);
 
         int n_splits = args.n_columns <= FATTN_LONG_MAX_UNSPLIT_ROWS ? 1 :
             std::max(1, std::min(max_splits, attn_ceil_div(args.n_columns, n_warps*engine::rows)));
@@ -203,15 +203,15 @@ struct fattn_long_shape {
         }
         const int fan_in = n_splits <= max_fan_in ? n_splits : std::min(max_fan_in, (int) ceilf(sqrtf(n_splits)));
 
-        return {{units, engine::heads, attn_ceil_div(units.n_group, engine::heads), n_splits}, n_warps, max_warps, fan_in};
+        return {{groups, engine::heads, attn_ceil_div(groups.group_size, engine::heads), n_splits}, n_warps, max_warps, fan_in};
     }
 
-    static size_t nbytes_node(const attn_units & units) {
-        return std::min(units.n_group, ATTN_MMA_HEADS)*sizeof(typename engine::part);
+    static size_t nbytes_node(const attn_groups & groups) {
+        return std::min(groups.group_size, ATTN_MMA_HEADS)*sizeof(typename engine::part);
     }
 
     size_t nbytes_partials() const {
-        return grid.n_splits > 1 ? 2*grid.blocks()*nbytes_node(grid.units) : 0;
+        return grid.n_splits > 1 ? 2*grid.blocks()*nbytes_node(grid.groups) : 0;
     }
 
     void launch(fattn_args args, float4 * partials, unsigned * counters, cudaStream_t stream) const {

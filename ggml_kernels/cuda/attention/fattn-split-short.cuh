@@ -52,10 +52,10 @@ struct fattn_channels<GGML_TYPE_Q8_0, pairs> {
 
 template <ggml_type type, int d, int threads, int lane_rows, int pairs>
 __launch_bounds__(threads)
-static __global__ void fattn_split_short(const fattn_args args, const uint3 n_group, const uint3 n_queries) {
+static __global__ void fattn_split_short(const fattn_args args, const uint3 group_size, const uint3 n_queries) {
 #ifdef AMPERE_MMA_AVAILABLE
     constexpr int warps     = threads/WARP_SIZE;
-    constexpr int row_lanes = d/ATTN_PIECE;                  // that share a row
+    constexpr int row_lanes = d/ATTN_VEC;                    // that share a row
     constexpr int warp_rows = lane_rows*WARP_SIZE/row_lanes; // that a warp has in flight
     constexpr int channels  = 2*pairs*row_lanes;             // of the block's slice
     static_assert(WARP_SIZE % warp_rows == 0 && channels <= threads, "a lane names one row, and a thread writes one channel");
@@ -69,16 +69,16 @@ static __global__ void fattn_split_short(const fattn_args args, const uint3 n_gr
 
     const int warp  = threadIdx.x/WARP_SIZE;
     const int lane  = threadIdx.x % WARP_SIZE;
-    const int piece = lane % row_lanes;
+    const int vec   = lane % row_lanes;
     const int head  = blockIdx.x/(d/channels);
     const int slice = blockIdx.x % (d/channels)*channels;
 
-    const uint2     batch = fast_div_modulo(blockIdx.y, n_queries);
-    const attn_unit unit  = {0, (int) batch.y, (int) fast_div_modulo(head, n_group).x, (int) batch.x};
+    const uint2      batch = fast_div_modulo(blockIdx.y, n_queries);
+    const attn_group group = {0, (int) batch.y, (int) fast_div_modulo(head, group_size).x, (int) batch.x};
 
-    const char * query  = args.attend.q.row(unit.i1, head, unit.i3);
-    const char * keys   = args.attend.k.row(0, unit.i2, unit.i3);
-    const char * values = args.attend.v.row(0, unit.i2, unit.i3);
+    const char * query  = args.attend.q.row(group.i1, head, group.i3);
+    const char * keys   = args.attend.k.row(0, group.i2, group.i3);
+    const char * values = args.attend.v.row(0, group.i2, group.i3);
 
     const int nb_row = args.attend.k.nb1;
 
@@ -88,7 +88,7 @@ static __global__ void fattn_split_short(const fattn_args args, const uint3 n_gr
     int guess = -1;
 #pragma unroll 1
     for (int start = (args.n_columns - 1)/threads*threads; start >= 0; start -= threads) {
-        guess = args.guess_row(unit, start + own_column);
+        guess = args.guess_row(group, start + own_column);
         if (guess >= 0) {
             args.prefetch(keys   + guess*nb_row,                           values_t::offset(d));
             args.prefetch(values + guess*nb_row + values_t::offset(slice), values_t::offset(max(channels, QK8_0)));
@@ -98,9 +98,9 @@ static __global__ void fattn_split_short(const fattn_args args, const uint3 n_gr
 
     const int first_lane = lane/row_lanes*lane_rows; // of those that name this lane's rows
 
-    uint32_t         offsets[lane_rows];
-    attn_piece<type> key[lane_rows];
-    values_t         value[lane_rows];
+    uint32_t       offsets[lane_rows];
+    attn_vec<type> key[lane_rows];
+    values_t       value[lane_rows];
 
     // Takes the rows that the lanes from `next` on name. Row 0 stands in for a masked one, so that no load has a condition.
     const auto locate = [&](const int row, const int next) {
@@ -112,18 +112,18 @@ static __global__ void fattn_split_short(const fattn_args args, const uint3 n_gr
     const auto load = [&] {
 #pragma unroll
         for (int r = 0; r < lane_rows; ++r) {
-            key[r].load(keys + offsets[r], piece);
-            value[r].load(values + offsets[r], slice + 2*pairs*piece);
+            key[r].load(keys + offsets[r], vec);
+            value[r].load(values + offsets[r], slice + 2*pairs*vec);
         }
     };
     locate(guess, 0);
 
     ggml_cuda_pdl_sync();
 
-    fattn_column own = args.column(unit, own_column);
+    fattn_column own = args.column(group, own_column);
 
-    attn_piece<GGML_TYPE_F32> query_piece;
-    query_piece.load(query, piece);
+    attn_vec<GGML_TYPE_F32> query_vec;
+    query_vec.load(query, vec);
 
     load();
 
@@ -139,7 +139,7 @@ static __global__ void fattn_split_short(const fattn_args args, const uint3 n_gr
     int first = 0;
 #pragma unroll 1
     do {
-        const fattn_column following = args.column(unit, first + threads + own_column);
+        const fattn_column following = args.column(group, first + threads + own_column);
 
 #pragma unroll 1
         for (int next = 0; ggml_cuda_any(lane >= next && own.row() >= 0); next += warp_rows) {
@@ -149,18 +149,18 @@ static __global__ void fattn_split_short(const fattn_args args, const uint3 n_gr
             }
             is_loaded = false;
 
-            float q[ATTN_PIECE];
-            query_piece.unpack(q);
+            float q[ATTN_VEC];
+            query_vec.unpack(q);
 
             float logits[lane_rows];
 #pragma unroll
             for (int r = 0; r < lane_rows; ++r) {
-                float k[ATTN_PIECE];
+                float k[ATTN_VEC];
                 key[r].unpack(k);
 
                 float product = 0.0f;
 #pragma unroll
-                for (int c = 0; c < ATTN_PIECE; ++c) {
+                for (int c = 0; c < ATTN_VEC; ++c) {
                     product += q[c]*k[c];
                 }
                 logits[r] = args.attend.scale*warp_reduce_sum<row_lanes>(product);
@@ -249,19 +249,19 @@ static __global__ void fattn_split_short(const fattn_args args, const uint3 n_gr
         args.dst[(blockIdx.y*gridDim.x + blockIdx.x)*channels + threadIdx.x] = result*fattn_normalizer(sum);
     }
 #else
-    GGML_UNUSED_VARS(args, n_group, n_queries);
+    GGML_UNUSED_VARS(args, group_size, n_queries);
     NO_DEVICE_CODE;
 #endif // AMPERE_MMA_AVAILABLE
 }
 
 template <int pairs = FATTN_SHORT_PAIRS>
-static dim3 fattn_short_grid(const attn_units & units) {
-    return dim3(units.n_head_kv*units.n_group*(ATTN_PIECE/2/pairs), units.count/units.n_head_kv);
+static dim3 fattn_short_grid(const attn_groups & groups) {
+    return dim3(groups.n_head_kv*groups.group_size*(ATTN_VEC/2/pairs), groups.count/groups.n_head_kv);
 }
 
 static bool fattn_short_suits(const fattn_args & args, const int n_sm) {
     const attn_rows & k    = args.attend.k;
-    const dim3        grid = fattn_short_grid(args.attend.grid.units);
+    const dim3        grid = fattn_short_grid(args.attend.grid.groups);
 
     // One offset of 31 bits finds a row in both K and V.
     return k.nb1 == args.attend.v.nb1 && args.n_rows*k.nb1 <= INT_MAX &&
@@ -270,10 +270,10 @@ static bool fattn_short_suits(const fattn_args & args, const int n_sm) {
 
 template <ggml_type type, int d, int threads = FATTN_SHORT_THREADS, int lane_rows = FATTN_SHORT_LANE_ROWS, int pairs = FATTN_SHORT_PAIRS>
 static void fattn_short_launch(const fattn_args & args, cudaStream_t stream) {
-    const attn_units & units  = args.attend.grid.units;
-    const auto         kernel = fattn_split_short<type, d, threads, lane_rows, pairs>;
+    const attn_groups & groups = args.attend.grid.groups;
+    const auto          kernel = fattn_split_short<type, d, threads, lane_rows, pairs>;
 
     ggml_cuda_share_sm(kernel);
-    ggml_cuda_kernel_launch(kernel, {fattn_short_grid<pairs>(units), dim3(threads), 0, stream},
-        args, init_fastdiv_values(units.n_group), init_fastdiv_values(units.n_queries));
+    ggml_cuda_kernel_launch(kernel, {fattn_short_grid<pairs>(groups), dim3(threads), 0, stream},
+        args, init_fastdiv_values(groups.group_size), init_fastdiv_values(groups.n_queries));
 }

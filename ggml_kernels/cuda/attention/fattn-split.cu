@@ -57,12 +57,12 @@ static fattn_args fattn_args_of(const ggml_tensor * dst) {
     args.softcap       = ggml_get_op_params_f32(dst, 2);
     args.prefetch_step = FATTN_PREFETCH_STEP;
 
-    args.attend.grid.units = attn_units::of(dst->src[0], dst->src[1]);
-    args.attend.q          = attn_rows::of(dst->src[0]);
-    args.attend.k          = attn_rows::of(dst->src[1]);
-    args.attend.v          = attn_rows::of(dst->src[2]);
-    args.attend.mask       = attn_rows::of(dst->src[3]);
-    args.attend.scale      = ggml_get_op_params_f32(dst, 0)/(args.softcap == 0.0f ? 1.0f : args.softcap);
+    args.attend.grid.groups = attn_groups::of(dst->src[0], dst->src[1]);
+    args.attend.q           = attn_rows::of(dst->src[0]);
+    args.attend.k           = attn_rows::of(dst->src[1]);
+    args.attend.v           = attn_rows::of(dst->src[2]);
+    args.attend.mask        = attn_rows::of(dst->src[3]);
+    args.attend.scale       = ggml_get_op_params_f32(dst, 0)/(args.softcap == 0.0f ? 1.0f : args.softcap);
     return args;
 }
 

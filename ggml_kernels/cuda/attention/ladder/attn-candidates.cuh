@@ -1,10 +1,10 @@
 #pragma once
 
-// The lists of a unit: its candidate blocks, and the rows that are exact in any case.
+// The lists of a group: its candidate blocks, and the rows that are exact in any case.
 
 #include "attn-op.cuh"
 
-// Of the kernels that have one block for each unit.
+// Of the kernels that have one block for each group.
 static constexpr int ATTN_MIN_THREADS = 256;
 static constexpr int ATTN_MAX_THREADS = 1024;
 
@@ -46,26 +46,26 @@ struct attn_run {
     }
 };
 
-struct attn_plan_args {
-    attn_units units;
-    attn_rows  mask;
-    int        block;
-    int        window;
-    int32_t *  rows;   // [unit][mask.n]
-    int32_t *  blocks; // [unit][mask.n/block]
+struct attn_list_candidates_args {
+    attn_groups groups;
+    attn_rows   mask;
+    int         block;
+    int         window;
+    int32_t *   rows;   // [group][mask.n]
+    int32_t *   blocks; // [group][mask.n/block]
 };
 
 // Makes of a row of the mask the lists that a KV cache would give.
 __launch_bounds__(ATTN_MAX_THREADS)
-static __global__ void attn_plan(const attn_plan_args args) {
-    const attn_unit unit     = args.units[blockIdx.x];
-    const int       n        = args.mask.n;
-    const int       n_blocks = n/args.block;
-    const attn_run  run(n_blocks);
+static __global__ void attn_list_candidates(const attn_list_candidates_args args) {
+    const attn_group group    = args.groups[blockIdx.x];
+    const int        n        = args.mask.n;
+    const int        n_blocks = n/args.block;
+    const attn_run   run(n_blocks);
 
-    const half * mask   = (const half *) args.mask.row(unit.i1, 0, unit.i3);
-    int32_t *    rows   = args.rows   + (int64_t) unit.index*n;
-    int32_t *    blocks = args.blocks + (int64_t) unit.index*n_blocks;
+    const half * mask   = (const half *) args.mask.row(group.i1, 0, group.i3);
+    int32_t *    rows   = args.rows   + (int64_t) group.index*n;
+    int32_t *    blocks = args.blocks + (int64_t) group.index*n_blocks;
 
     ggml_cuda_pdl_sync();
     ggml_cuda_pdl_lc();
@@ -137,27 +137,27 @@ struct attn_candidates {
                 std::min(p.n_rows/p.block, blocks.size)};
     }
 
-    // The indices of scratch that a unit takes.
-    size_t plan_size(const ggml_tensor * dst) const {
+    // The indices of scratch that a group takes.
+    size_t scratch_size(const ggml_tensor * dst) const {
         return dst->src[GGML_ATTN_SRC_MASK] ? (size_t) rows.size + blocks.size : 0;
     }
 
-    // If the op has a mask, makes the lists of these units.
-    void plan(const ggml_tensor * dst, const attn_units & units, int32_t * scratch, cudaStream_t stream) {
+    // If the op has a mask, makes the lists of these groups.
+    void build(const ggml_tensor * dst, const attn_groups & groups, int32_t * scratch, cudaStream_t stream) {
         if (const ggml_tensor * mask = dst->src[GGML_ATTN_SRC_MASK]) {
-            const ggml_attn_params p    = attn_params(dst);
-            const attn_plan_args   args = {units, attn_rows::of(mask), p.block, p.window, scratch, scratch + (size_t) units.count*rows.size};
+            const ggml_attn_params          p    = attn_params(dst);
+            const attn_list_candidates_args args = {groups, attn_rows::of(mask), p.block, p.window, scratch, scratch + (size_t) groups.count*rows.size};
 
             const int threads = std::clamp(GGML_PAD(blocks.size/4, ATTN_MIN_THREADS), ATTN_MIN_THREADS, ATTN_MAX_THREADS);
 
-            ggml_cuda_launch(attn_plan, {dim3(units.count), dim3(threads), 0, stream}, args);
+            ggml_cuda_launch(attn_list_candidates, {dim3(groups.count), dim3(threads), 0, stream}, args);
             rows.data   = args.rows;
             blocks.data = args.blocks;
         }
     }
 
-    // How many of a unit's n candidates it may select.
-    __device__ __forceinline__ int budget(const attn_unit & unit, const int n) const {
-        return max(0, min(min(n, limit), budgets ? budgets[unit.i3] : INT_MAX));
+    // How many of a group's n candidates it may select.
+    __device__ __forceinline__ int budget(const attn_group & group, const int n) const {
+        return max(0, min(min(n, limit), budgets ? budgets[group.i3] : INT_MAX));
     }
 };

@@ -2,7 +2,7 @@
 
 // Attention for many queries, on tensor cores. It needs Ampere.
 //
-// Between them, the queries of a tile select nearly every row. So each unit only marks its rows,
+// Between them, the queries of a tile select nearly every row. So each group only sets the bits of its rows,
 // and a tile reads all of K and V once and gives no weight to the rest.
 
 #include "attn-bitmap.cuh"
@@ -11,8 +11,8 @@
 
 template <int d>
 struct attn_dense_layout {
-    static constexpr int    warps         = attn_panels::tile_rows/16;
-    static constexpr int    rows          = 32; // of K and V in a stage, which is one word of marks
+    static constexpr int    warps         = attn_query_tiles::tile_rows/16;
+    static constexpr int    rows          = 32; // of K and V in a stage, which is one word of a bitmap
     static constexpr int    stages        = 3;
     static constexpr int    stride        = d + 4; // in pairs: a row of K, its row of V, and padding that spreads rows over the banks
     static constexpr size_t nbytes_shared = stages*rows*stride*sizeof(half2);
@@ -52,7 +52,7 @@ struct attn_dense_state {
 
     // With a mask, bias_of(own row, row of the stage) reads it.
     template <typename BiasOf>
-    __device__ __forceinline__ void add(const half2 * stage, const float scale, const uint32_t (&marks)[2], const bool has_mask, const BiasOf & bias_of) {
+    __device__ __forceinline__ void add(const half2 * stage, const float scale, const uint32_t (&bitmaps)[2], const bool has_mask, const BiasOf & bias_of) {
         const auto column = [](const int i) { return i/4*8 + 2*(threadIdx.x % 4) + i % 2; };
 
         attn_mma_d logits[layout::rows/8];
@@ -79,7 +79,7 @@ struct attn_dense_state {
         for (int i = 0; i < layout::rows/2; ++i) {
             float & logit = logits[i/4].x[i % 4];
 
-            logit           = marks[i/2 % 2] >> column(i) & 1 ? logit : -INFINITY;
+            logit           = bitmaps[i/2 % 2] >> column(i) & 1 ? logit : -INFINITY;
             larger[i/2 % 2] = fmaxf(larger[i/2 % 2], logit);
         }
 
@@ -135,7 +135,7 @@ struct attn_dense_state {
 // A block takes one tile and one split of the rows. Splits take stages in turn, so a causal mask leaves them even. K and V are F16.
 template <int d>
 __launch_bounds__(attn_dense_layout<d>::warps*WARP_SIZE, ATTN_DENSE_SM_BLOCKS)
-static __global__ void attn_dense(const attn_pass args, const attn_panels panels, const int n_splits) {
+static __global__ void attn_dense(const attn_segment args, const attn_query_tiles tiles, const int n_splits) {
 #ifdef AMPERE_MMA_AVAILABLE
     using layout = attn_dense_layout<d>;
 
@@ -144,10 +144,10 @@ static __global__ void attn_dense(const attn_pass args, const attn_panels panels
     const int tile  = blockIdx.x/n_splits;
     const int split = blockIdx.x % n_splits;
 
-    const attn_panel_row own[2] = {panels.row(tile, 16*threadIdx.y + threadIdx.x/4), panels.row(tile, 16*threadIdx.y + threadIdx.x/4 + 8)};
+    const attn_tile_row own[2] = {tiles.row(tile, 16*threadIdx.y + threadIdx.x/4), tiles.row(tile, 16*threadIdx.y + threadIdx.x/4 + 8)};
 
-    const char * keys   = panels.kv_row(args.k, tile, 0);
-    const char * values = panels.kv_row(args.v, tile, 0);
+    const char * keys   = tiles.kv_row(args.k, tile, 0);
+    const char * values = tiles.kv_row(args.v, tile, 0);
 
     const auto stage_at = [&](const int i) { return (half2 *) attn_rings + i % layout::stages*layout::rows*layout::stride; };
 
@@ -171,8 +171,8 @@ static __global__ void attn_dense(const attn_pass args, const attn_panels panels
         cp_async_commit_group();
     };
 
-    const auto marks_of = [&](const int r, const int word) {
-        return own[r].exists && word < args.marks.size ? args.marks.of(panels.units, own[r].unit)[word] : 0;
+    const auto bitmaps_of = [&](const int r, const int word) {
+        return own[r].exists && word < args.bitmaps.size ? args.bitmaps.of(tiles.groups, own[r].group)[word] : 0;
     };
 
     ggml_cuda_pdl_sync();
@@ -182,23 +182,23 @@ static __global__ void attn_dense(const attn_pass args, const attn_panels panels
     for (int i = 0; i < layout::stages - 1; ++i) {
         fill(i);
     }
-    uint32_t next[2] = {marks_of(0, split), marks_of(1, split)};
+    uint32_t next[2] = {bitmaps_of(0, split), bitmaps_of(1, split)};
 
-    attn_dense_state<d> state(args.q, {own[0].query(args.q, panels.units), own[1].query(args.q, panels.units)});
+    attn_dense_state<d> state(args.q, {own[0].query(args.q, tiles.groups), own[1].query(args.q, tiles.groups)});
 
-    for (int i = 0, word = split; word < args.marks.size; ++i, word += n_splits) {
-        const uint32_t marks[2] = {next[0], next[1]};
+    for (int i = 0, word = split; word < args.bitmaps.size; ++i, word += n_splits) {
+        const uint32_t bitmaps[2] = {next[0], next[1]};
 
-        next[0] = marks_of(0, word + n_splits);
-        next[1] = marks_of(1, word + n_splits);
+        next[0] = bitmaps_of(0, word + n_splits);
+        next[1] = bitmaps_of(1, word + n_splits);
 
         cp_async_wait_group<layout::stages - 2>();
         __syncthreads();
         fill(i + layout::stages - 1);
 
-        if (ggml_cuda_any(marks[0] | marks[1])) {
-            state.add(stage_at(i), args.scale, marks, args.mask.data, [&](const int r, const int row) {
-                return __half2float(((const half *) args.mask.row(own[r].unit.i1, 0, own[r].unit.i3))[min(word*layout::rows + row, args.n_rows - 1)]);
+        if (ggml_cuda_any(bitmaps[0] | bitmaps[1])) {
+            state.add(stage_at(i), args.scale, bitmaps, args.mask.data, [&](const int r, const int row) {
+                return __half2float(((const half *) args.mask.row(own[r].group.i1, 0, own[r].group.i3))[min(word*layout::rows + row, args.n_rows - 1)]);
             });
         }
     }
@@ -210,35 +210,35 @@ static __global__ void attn_dense(const attn_pass args, const attn_panels panels
         state.sums[r]   += ggml_cuda_shfl_xor(state.sums[r], 2);
         state.maxima[r] += args.bias;
         if (own[r].exists) {
-            state.store(args.partials + (own[r].index(panels.units)*args.n_partials + args.first_partial + split)*(d + ATTN_PARTIAL_EXTRA), r);
+            state.store(args.partials + (own[r].index(tiles.groups)*args.n_partials + args.first_partial + split)*(d + ATTN_PARTIAL_EXTRA), r);
         }
     }
 #else
-    GGML_UNUSED_VARS(args, panels, n_splits);
+    GGML_UNUSED_VARS(args, tiles, n_splits);
     NO_DEVICE_CODE;
 #endif // AMPERE_MMA_AVAILABLE
 }
 
-// Whether reading every row once for each tile beats reading n_read rows for each unit.
+// Whether reading every row once for each tile beats reading n_read rows for each group.
 static bool attn_dense_pays(const ggml_backend_cuda_context & ctx, const ggml_tensor * dst, const int64_t n_read) {
     constexpr int min_queries = 32;
-    constexpr int row_cost    = 2; // to a tile, against that to a unit, on an H100
+    constexpr int row_cost    = 2; // to a tile, against that to a group, on an H100
 
-    const attn_pass  pass = attn_pass::of(dst);
-    const attn_units all  = attn_units::of(dst->src[GGML_ATTN_SRC_Q], dst->src[GGML_ATTN_SRC_K]);
+    const attn_segment segment = attn_segment::of(dst);
+    const attn_groups  all     = attn_groups::of(dst->src[GGML_ATTN_SRC_Q], dst->src[GGML_ATTN_SRC_K]);
 
-    if (!attn_mma_fits(attn_device(ctx).cc, pass.k, pass.v) || all.n_queries < min_queries || dst->src[GGML_ATTN_SRC_BLOCKS]) {
+    if (!attn_mma_fits(attn_device(ctx).cc, segment.k, segment.v) || all.n_queries < min_queries || dst->src[GGML_ATTN_SRC_BLOCKS]) {
         return false;
     }
-    return (int64_t) row_cost*attn_panels::of(all).count()*pass.n_rows <= (int64_t) all.count*attn_ceil_div(all.n_group, ATTN_MMA_HEADS)*n_read;
+    return (int64_t) row_cost*attn_query_tiles::of(all).count()*segment.n_rows <= (int64_t) all.count*attn_ceil_div(all.group_size, ATTN_MMA_HEADS)*n_read;
 }
 
-// One pass of attn_dense, with its K and V in F16.
-struct attn_dense_pass {
+// One segment of attn_dense, with its K and V in F16.
+struct attn_dense_segment {
     ggml_cuda_pool_alloc<half> copies[2];
     attn_rows                  k, v;
 
-    attn_dense_pass(ggml_backend_cuda_context & ctx, const attn_pass * pass, const attn_units & all) {
+    attn_dense_segment(ggml_backend_cuda_context & ctx, const attn_segment * segment, const attn_groups & all) {
         const auto as_f16 = [&](const attn_rows & x, ggml_cuda_pool_alloc<half> & copy) {
             if (x.type == GGML_TYPE_F16) {
                 return x;
@@ -246,16 +246,16 @@ struct attn_dense_pass {
             const int    ne3  = x.nb3 == 0 ? 1 : all.count/all.n_head_kv/all.n_queries;
             const size_t size = ggml_type_size(x.type);
 
-            copy.alloc(ctx.pool(), (size_t) x.n*pass->n_rows*all.n_head_kv*ne3);
-            ggml_get_to_fp16_nc_cuda(x.type)(x.data, copy.get(), x.n, pass->n_rows, all.n_head_kv, ne3, x.nb1/size, x.nb2/size, x.nb3/size, ctx.stream());
+            copy.alloc(ctx.pool(), (size_t) x.n*segment->n_rows*all.n_head_kv*ne3);
+            ggml_get_to_fp16_nc_cuda(x.type)(x.data, copy.get(), x.n, segment->n_rows, all.n_head_kv, ne3, x.nb1/size, x.nb2/size, x.nb3/size, ctx.stream());
 
-            return attn_rows::contiguous(copy.get(), GGML_TYPE_F16, x.n, pass->n_rows, all.n_head_kv, ne3);
+            return attn_rows::contiguous(copy.get(), GGML_TYPE_F16, x.n, segment->n_rows, all.n_head_kv, ne3);
         };
-        k = pass ? as_f16(pass->k, copies[0]) : attn_rows{};
-        v = pass ? as_f16(pass->v, copies[1]) : attn_rows{};
+        k = segment ? as_f16(segment->k, copies[0]) : attn_rows{};
+        v = segment ? as_f16(segment->v, copies[1]) : attn_rows{};
     }
 
-    void launch(attn_pass args, const attn_panels & panels, const int n_splits, cudaStream_t stream) const {
+    void launch(attn_segment args, const attn_query_tiles & tiles, const int n_splits, cudaStream_t stream) const {
         args.k = k;
         args.v = v;
 
@@ -265,54 +265,56 @@ struct attn_dense_pass {
             const auto kernel = attn_dense<decltype(d)::value>;
 
             ggml_cuda_share_sm(kernel, layout::nbytes_shared);
-            ggml_cuda_launch(kernel, {dim3(panels.count()*n_splits), dim3(WARP_SIZE, layout::warps), layout::nbytes_shared, stream}, args, panels, n_splits);
+            ggml_cuda_launch(kernel, {dim3(tiles.count()*n_splits), dim3(WARP_SIZE, layout::warps), layout::nbytes_shared, stream}, args, tiles, n_splits);
         });
     }
 };
 
 // The whole op, as one softmax over `exact` and, unless it is nullptr, `pooled`.
-// It gives those passes marks, and select(units) then runs the version with them.
+// It gives those segments bitmaps, and select(groups) then runs the version with them.
 template <typename Select>
-static void attn_dense_cuda(ggml_backend_cuda_context & ctx, ggml_tensor * dst, attn_pass & exact, attn_pass * pooled, const Select & select) {
-    const attn_units all = attn_units::of(dst->src[GGML_ATTN_SRC_Q], dst->src[GGML_ATTN_SRC_K]);
+static void attn_dense_cuda(ggml_backend_cuda_context & ctx, ggml_tensor * dst, attn_segment & exact, attn_segment * pooled, const Select & select) {
+    const attn_groups all = attn_groups::of(dst->src[GGML_ATTN_SRC_Q], dst->src[GGML_ATTN_SRC_K]);
 
-    const attn_dense_pass of_exact (ctx, &exact, all);
-    const attn_dense_pass of_pooled(ctx, pooled, all);
+    const attn_dense_segment of_exact (ctx, &exact, all);
+    const attn_dense_segment of_pooled(ctx, pooled, all);
 
-    const int    exact_words  = attn_ceil_div(exact.n_rows, 32);
-    const int    pooled_words = pooled ? attn_ceil_div(pooled->n_rows, 32) : 0;
-    const size_t nbytes_marks = (exact_words + pooled_words)*sizeof(uint32_t);
+    const int    exact_words    = attn_ceil_div(exact.n_rows, 32);
+    const int    pooled_words   = pooled ? attn_ceil_div(pooled->n_rows, 32) : 0;
+    const size_t nbytes_bitmaps = (exact_words + pooled_words)*sizeof(uint32_t);
 
     int wave = 0;
     attn_with_head_size(exact.k.n, [&](auto d) { wave = attn_wave(ctx, attn_dense_layout<decltype(d)::value>::nbytes_shared, ATTN_DENSE_SM_BLOCKS); });
 
-    attn_in_batches(all, nbytes_marks + (pooled ? 2 : 1)*all.n_group*dst->nb[1], [&](const attn_units & units) {
-        ggml_cuda_pool_alloc<uint32_t> words(ctx.pool(), (size_t) units.count*(exact_words + pooled_words));
-        CUDA_CHECK(cudaMemsetAsync(words.get(), 0, units.count*nbytes_marks, ctx.stream()));
+    attn_in_batches(all, nbytes_bitmaps + (pooled ? 2 : 1)*all.group_size*dst->nb[1], [&](const attn_groups & groups) {
+        ggml_cuda_pool_alloc<uint32_t> words(ctx.pool(), (size_t) groups.count*(exact_words + pooled_words));
+        CUDA_CHECK(cudaMemsetAsync(words.get(), 0, groups.count*nbytes_bitmaps, ctx.stream()));
 
-        exact.marks = {words.get(), exact_words, units.first};
+        exact.bitmaps = {words.get(), exact_words, groups.first};
         if (pooled) {
-            pooled->marks = {words.get() + (size_t) units.count*exact_words, pooled_words, units.first};
+            pooled->bitmaps = {words.get() + (size_t) groups.count*exact_words, pooled_words, groups.first};
         }
-        select(units);
+        select(groups);
 
-        const attn_panels panels = attn_panels::of(units);
+        const attn_query_tiles tiles = attn_query_tiles::of(groups);
 
-        const auto splits_of = [&](const attn_pass & pass) { return std::clamp(wave/panels.count(), 1, attn_ceil_div(pass.n_rows, ATTN_DENSE_MIN_ROWS)); };
+        const auto splits_of = [&](const attn_segment & segment) {
+            return std::clamp(wave/tiles.count(), 1, attn_ceil_div(segment.n_rows, ATTN_DENSE_MIN_ROWS));
+        };
 
-        exact.grid.units = units;
-        exact.n_partials = splits_of(exact) + (pooled ? splits_of(*pooled) : 0);
+        exact.grid.groups = groups;
+        exact.n_partials  = splits_of(exact) + (pooled ? splits_of(*pooled) : 0);
 
-        ggml_cuda_pool_alloc<float> partials(ctx.pool(), units.count*exact.partials_size());
+        ggml_cuda_pool_alloc<float> partials(ctx.pool(), groups.count*exact.partials_size());
 
         exact.partials = partials.get();
-        of_exact.launch(exact, panels, splits_of(exact), ctx.stream());
+        of_exact.launch(exact, tiles, splits_of(exact), ctx.stream());
 
         if (pooled) {
             pooled->partials      = exact.partials;
             pooled->n_partials    = exact.n_partials;
             pooled->first_partial = splits_of(exact);
-            of_pooled.launch(*pooled, panels, splits_of(*pooled), ctx.stream());
+            of_pooled.launch(*pooled, tiles, splits_of(*pooled), ctx.stream());
         }
         attn_merge_cuda(exact, (float *) dst->data, ctx.stream());
     });

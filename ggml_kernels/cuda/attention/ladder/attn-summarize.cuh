@@ -1,6 +1,6 @@
 #pragma once
 
-// The summaries of blocks of rows. A thread takes one piece of the keys or of the values, in one block and head.
+// The summaries of blocks of rows. A thread takes one vector of the keys or of the values, in one block and head.
 
 #include "attn-op.cuh"
 
@@ -20,30 +20,30 @@ struct attn_summarize_args {
 template <ggml_type type>
 __launch_bounds__(ATTN_THREADS)
 static __global__ void attn_summarize(const attn_summarize_args args) {
-    const int key_pieces = args.k.n/ATTN_PIECE;
-    const int n_pieces   = key_pieces + args.v.n/ATTN_PIECE;
+    const int key_vecs = args.k.n/ATTN_VEC;
+    const int n_vecs   = key_vecs + args.v.n/ATTN_VEC;
 
     ggml_cuda_pdl_sync();
     ggml_cuda_pdl_lc();
 
     // A decode step lists one block or none, so the threads loop until the padding rather than cover the list.
     for (int64_t i = blockIdx.x*ATTN_THREADS + threadIdx.x; ; i += args.n_threads) {
-        const int b = args.blocks.get({}, i/n_pieces/args.n_heads);
+        const int b = args.blocks.get({}, i/n_vecs/args.n_heads);
         if (b < 0) {
             return;
         }
-        const int  head   = i/n_pieces % args.n_heads;
-        const bool is_key = i % n_pieces < key_pieces;
-        const int  piece  = i % n_pieces - (is_key ? 0 : key_pieces);
+        const int  head   = i/n_vecs % args.n_heads;
+        const bool is_key = i % n_vecs < key_vecs;
+        const int  vec    = i % n_vecs - (is_key ? 0 : key_vecs);
 
         const attn_rows src = is_key ? args.k : args.v;
 
-        const auto load = [&](float (&x)[ATTN_PIECE], const int r) {
-            attn_piece<type> stored;
-            stored.load(src.row(b*args.block + r, head % args.n_head_kv, head/args.n_head_kv), piece);
+        const auto load = [&](float (&x)[ATTN_VEC], const int r) {
+            attn_vec<type> stored;
+            stored.load(src.row(b*args.block + r, head % args.n_head_kv, head/args.n_head_kv), vec);
             stored.unpack(x);
         };
-        const int64_t first = ((int64_t) head*args.n_blocks + b)*args.size + piece*ATTN_PIECE;
+        const int64_t first = ((int64_t) head*args.n_blocks + b)*args.size + vec*ATTN_VEC;
 
         const auto store = [&](const int c, const float x) {
             if (args.type == GGML_TYPE_F32) {
@@ -53,18 +53,18 @@ static __global__ void attn_summarize(const attn_summarize_args args) {
             }
         };
 
-        float x[ATTN_PIECE];
-        float mean[ATTN_PIECE] = {};
+        float x[ATTN_VEC];
+        float mean[ATTN_VEC] = {};
 #pragma unroll 8
         for (int r = 0; r < args.block; ++r) {
             load(x, r);
 #pragma unroll
-            for (int c = 0; c < ATTN_PIECE; ++c) {
+            for (int c = 0; c < ATTN_VEC; ++c) {
                 mean[c] += x[c];
             }
         }
 #pragma unroll
-        for (int c = 0; c < ATTN_PIECE; ++c) {
+        for (int c = 0; c < ATTN_VEC; ++c) {
             mean[c] *= 1.0f/args.block;
             store((is_key ? 0 : 2*args.k.n) + c, mean[c]);
         }
@@ -73,19 +73,19 @@ static __global__ void attn_summarize(const attn_summarize_args args) {
         }
 
         // A second pass, since some channels have a mean far above their spread.
-        float    squares[ATTN_PIECE] = {};
-        uint32_t below[ATTN_PIECE]   = {};
+        float    squares[ATTN_VEC] = {};
+        uint32_t below[ATTN_VEC]   = {};
 #pragma unroll 8
         for (int r = 0; r < args.block; ++r) {
             load(x, r);
 #pragma unroll
-            for (int c = 0; c < ATTN_PIECE; ++c) {
+            for (int c = 0; c < ATTN_VEC; ++c) {
                 squares[c] += (x[c] - mean[c])*(x[c] - mean[c]);
                 below[c]   |= x[c] < __half2float(__float2half(mean[c])) ? 1u << r % GGML_ATTN_SKETCH_BLOCK : 0;
             }
         }
 #pragma unroll
-        for (int c = 0; c < ATTN_PIECE; ++c) {
+        for (int c = 0; c < ATTN_VEC; ++c) {
             store(args.k.n + c, sqrtf(squares[c]/args.block));
             if (args.type == GGML_TYPE_I16) {
                 ((uint16_t *) args.dst)[first + 2*args.k.n + c] = below[c];
@@ -98,7 +98,7 @@ static bool attn_summarize_supported(const ggml_tensor * dst) {
     const ggml_tensor * k = dst->src[0];
     const ggml_tensor * v = dst->src[1];
 
-    return attn_has_pieces(k) && (!v || (v->type == k->type && attn_has_pieces(v)));
+    return attn_has_vecs(k) && (!v || (v->type == k->type && attn_has_vecs(v)));
 }
 
 static void attn_summarize_cuda(ggml_backend_cuda_context & ctx, ggml_tensor * dst) {
@@ -117,8 +117,8 @@ static void attn_summarize_cuda(ggml_backend_cuda_context & ctx, ggml_tensor * d
     args.type      = dst->type;
     args.dst       = dst->data;
 
-    const int64_t n_pieces = (int64_t) args.blocks.size*args.n_heads*(args.k.n + args.v.n)/ATTN_PIECE;
-    const int     grid     = std::clamp(attn_ceil_div(n_pieces, ATTN_THREADS), 1, attn_wave(ctx));
+    const int64_t n_vecs = (int64_t) args.blocks.size*args.n_heads*(args.k.n + args.v.n)/ATTN_VEC;
+    const int     grid   = std::clamp(attn_ceil_div(n_vecs, ATTN_THREADS), 1, attn_wave(ctx));
 
     args.n_threads = grid*ATTN_THREADS;
 

@@ -4,14 +4,14 @@
 
 #include "ggml-cuda/attention/ladder/attn-listed.cuh"
 
-// A tensor of one F32 for each tile of another. Its rows are padded with zeros to whole pieces.
+// A tensor of one F32 for each tile of another. Its rows are padded with zeros to whole vectors.
 struct attn_tiles {
     int height; // of a tile
     int width;
     int ne0, ne1, ne2, ne3;
 
     static attn_tiles of(const ggml_tensor * t, const int height, const int width) {
-        return {height, width, (int) GGML_PAD(t->ne[0]/width, ATTN_PIECE), (int) t->ne[1]/height, (int) t->ne[2], (int) t->ne[3]};
+        return {height, width, (int) GGML_PAD(t->ne[0]/width, ATTN_VEC), (int) t->ne[1]/height, (int) t->ne[2], (int) t->ne[3]};
     }
 
     __host__ __device__ int64_t size() const {
@@ -103,19 +103,19 @@ static void attn_pool_cuda(ggml_backend_cuda_context & ctx, ggml_tensor * dst) {
     };
 
     // All queries see the same rows, so they pass for further heads of one query, and a block reads each row once for several.
-    const attn_units units = {0, k_tiles.ne2*q_tiles.ne3, 1, k_tiles.ne2, q_tiles.ne2/k_tiles.ne2*q_tiles.ne1};
+    const attn_groups groups = {0, k_tiles.ne2*q_tiles.ne3, 1, k_tiles.ne2, q_tiles.ne2/k_tiles.ne2*q_tiles.ne1};
 
     attn_listed_args args = {};
-    args.q               = reduce(q, q_tiles);
-    args.q.nb2           = args.q.nb1;
-    args.k               = reduce(k, k_tiles);
-    args.v               = reduce(v, v_tiles);
-    args.grid            = attn_attend_grid(ctx, units, args.k, args.v, p.n_rows);
-    args.terms.rows.size = p.n_rows;
-    args.scale           = p.scale;
-    args.n_partials      = args.grid.n_splits;
+    args.q                 = reduce(q, q_tiles);
+    args.q.nb2             = args.q.nb1;
+    args.k                 = reduce(k, k_tiles);
+    args.v                 = reduce(v, v_tiles);
+    args.grid              = attn_attend_grid(ctx, groups, args.k, args.v, p.n_rows);
+    args.entries.rows.size = p.n_rows;
+    args.scale             = p.scale;
+    args.n_partials        = args.grid.n_splits;
 
-    ggml_cuda_pool_alloc<float> partials(ctx.pool(), units.count*args.partials_size());
+    ggml_cuda_pool_alloc<float> partials(ctx.pool(), groups.count*args.partials_size());
     args.partials = partials.get();
 
     attn_attend_cuda(ctx, args);

@@ -14,7 +14,7 @@ static void attn_refine_cuda(ggml_backend_cuda_context & ctx, ggml_tensor * dst)
     const ggml_tensor * summaries = dst->src[GGML_ATTN_SRC_SUMMARIES];
 
     const ggml_attn_params p   = attn_params(dst);
-    const attn_units       all = attn_units::of(q, k);
+    const attn_groups      all = attn_groups::of(q, k);
 
     attn_candidates lists = attn_candidates::of(dst);
 
@@ -24,7 +24,7 @@ static void attn_refine_cuda(ggml_backend_cuda_context & ctx, ggml_tensor * dst)
     const bool ranks    = lists.budgets || lists.limit < n_blocks;
     const bool pools    = ranks && p.pooled;
 
-    attn_listed_args exact = {attn_pass::of(dst), {}};
+    attn_listed_args exact = {attn_segment::of(dst), {}};
 
     // A block of one row is its own summary.
     attn_listed_args pooled = exact;
@@ -39,16 +39,16 @@ static void attn_refine_cuda(ggml_backend_cuda_context & ctx, ggml_tensor * dst)
     pooled.first_partial = exact.grid.n_splits;
     pooled.n_partials    = exact.n_partials = exact.grid.n_splits + (pools ? pooled.grid.n_splits : 0);
 
-    // A unit reads every candidate's summary too.
+    // A group reads every candidate's summary too.
     const bool dense = attn_dense_pays(ctx, dst, (int64_t) lists.limit*p.block + (ranks ? n_blocks : 0));
 
-    // attn_score_dense reads pieces of F32.
-    const bool copies = ranks && (p.n_channels < d || (dense && !(q->type == GGML_TYPE_F32 && attn_has_pieces(q))));
+    // attn_score_dense reads vectors of F32.
+    const bool copies = ranks && (p.n_channels < d || (dense && !(q->type == GGML_TYPE_F32 && attn_has_vecs(q))));
 
     ggml_cuda_pool_alloc<float> reduced;
 
     attn_score_args score = {};
-    score.grid       = attn_grid::of(attn_wave(ctx), all, attn_team_heads(all), n_blocks);
+    score.grid       = attn_grid::of(attn_wave(ctx), all, attn_subwarp_heads(all), n_blocks);
     score.q          = copies ? attn_channels_cuda(ctx, q, p.n_channels, reduced) : exact.q;
     score.means      = pooled.k;
     score.deviations = summaries ? attn_rows::of(summaries, d, d) : attn_rows{};
@@ -58,31 +58,31 @@ static void attn_refine_cuda(ggml_backend_cuda_context & ctx, ggml_tensor * dst)
 
     const bool by_block = dense && exact.mask.data;
 
-    // The scratch of one unit.
-    const size_t n_scores  = (size_t) all.n_group*score.stride;
-    const size_t n_ranks   = all.n_group > 1 || by_block ? score.stride : 0;
+    // The scratch of one group.
+    const size_t n_scores  = (size_t) all.group_size*score.stride;
+    const size_t n_ranks   = all.group_size > 1 || by_block ? score.stride : 0;
     const size_t n_floats  = n_scores + n_ranks + (dense ? 0 : exact.partials_size());
     const size_t n_others  = pools ? n_blocks : 0;
-    const size_t n_indices = sizeof(attn_counts)/sizeof(int32_t) + lists.limit + n_others + lists.plan_size(dst);
+    const size_t n_indices = sizeof(attn_counts)/sizeof(int32_t) + lists.limit + n_others + lists.scratch_size(dst);
     const size_t nbytes    = n_floats*sizeof(float) + n_indices*sizeof(int32_t);
 
-    const auto run = [&](const attn_units & units) {
-        ggml_cuda_pool_alloc<char> scratch(ctx.pool(), units.count*nbytes);
+    const auto run = [&](const attn_groups & groups) {
+        ggml_cuda_pool_alloc<char> scratch(ctx.pool(), groups.count*nbytes);
 
         char *     next = scratch.get();
-        const auto take = [&](const size_t n_words) { return n_words > 0 ? std::exchange(next, next + units.count*n_words*sizeof(float)) : nullptr; };
+        const auto take = [&](const size_t n_words) { return n_words > 0 ? std::exchange(next, next + groups.count*n_words*sizeof(float)) : nullptr; };
 
-        score.grid.units = pooled.grid.units = exact.grid.units = units;
-        score.scores     = (float *) take(n_scores);
+        score.grid.groups = pooled.grid.groups = exact.grid.groups = groups;
+        score.scores      = (float *) take(n_scores);
 
-        attn_select_args select = {units, {}, score.scores, (float *) take(n_ranks), score.stride, by_block, nullptr, nullptr, nullptr};
+        attn_select_args select = {groups, {}, score.scores, (float *) take(n_ranks), score.stride, by_block, nullptr, nullptr, nullptr};
         select.counts = (attn_counts *) take(sizeof(attn_counts)/sizeof(int32_t));
         select.best   = (int32_t *) take(lists.limit);
         select.others = (int32_t *) take(n_others);
 
         pooled.partials = exact.partials = (float *) take(dense ? 0 : exact.partials_size());
 
-        lists.plan(dst, units, (int32_t *) next, ctx.stream());
+        lists.build(dst, groups, (int32_t *) next, ctx.stream());
         select.lists = lists;
         score.blocks = lists.blocks;
 
@@ -91,11 +91,11 @@ static void attn_refine_cuda(ggml_backend_cuda_context & ctx, ggml_tensor * dst)
         }
         attn_select_cuda(ctx, select);
 
-        exact.terms = {lists.rows, {select.best, lists.limit, true}, select.counts, init_fastdiv_values(p.block)};
+        exact.entries = {lists.rows, {select.best, lists.limit, true}, select.counts, init_fastdiv_values(p.block)};
         attn_attend_cuda(ctx, exact);
 
         if (pools) {
-            pooled.terms.rows = {select.others, n_blocks, true};
+            pooled.entries.rows = {select.others, n_blocks, true};
             attn_attend_cuda(ctx, pooled);
         }
         if (!dense) {
@@ -108,5 +108,5 @@ static void attn_refine_cuda(ggml_backend_cuda_context & ctx, ggml_tensor * dst)
     }
     // Scores count three times. On an H100, batches with a third of the usual scratch are no slower.
     attn_dense_cuda(ctx, dst, exact, pools ? &pooled : nullptr,
-        [&](const attn_units & units) { attn_in_batches(units, nbytes + 2*n_scores*sizeof(float), run); });
+        [&](const attn_groups & groups) { attn_in_batches(groups, nbytes + 2*n_scores*sizeof(float), run); });
 }

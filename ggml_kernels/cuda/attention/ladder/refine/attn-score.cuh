@@ -13,61 +13,61 @@ struct attn_score_args {
     attn_lists blocks;
     float      scale;
     float      spread;
-    float *    scores; // [unit][head][stride]
+    float *    scores; // [group][head][stride]
     int        stride; // blocks.size, padded to a multiple of 4
 };
 
 template <ggml_type type, int heads>
 __launch_bounds__(ATTN_THREADS)
 static __global__ void attn_score(const attn_score_args args) {
-    const attn_share       share = args.grid.share();
-    const attn_team<heads> team(share, args.q.n);
+    const attn_share          share = args.grid.share();
+    const attn_subwarp<heads> subwarp(share, args.q.n);
 
-    float * scores = args.scores + ((int64_t) share.unit.index*args.grid.units.n_group + share.first_head)*args.stride;
+    float * scores = args.scores + ((int64_t) share.group.index*args.grid.groups.group_size + share.first_head)*args.stride;
 
     ggml_cuda_pdl_sync();
     ggml_cuda_pdl_lc();
 
-    float queries[heads][ATTN_PIECE];
-    team.load_queries(queries, args.q, args.grid.units.n_group);
+    float queries[heads][ATTN_VEC];
+    subwarp.load_queries(queries, args.q, args.grid.groups.group_size);
 
-    for (int start = team.first_row; args.blocks.get(share.unit, start) >= 0; start += team.row_step) {
-        const int first = start + team.index*ATTN_TEAM_ROWS;
+    for (int start = subwarp.first_row; args.blocks.get(share.group, start) >= 0; start += subwarp.row_step) {
+        const int first = start + subwarp.index*ATTN_SUBWARP_ROWS;
 
-        attn_piece<type> means[ATTN_TEAM_ROWS];
-        attn_piece<type> deviations[ATTN_TEAM_ROWS];
+        attn_vec<type> means[ATTN_SUBWARP_ROWS];
+        attn_vec<type> deviations[ATTN_SUBWARP_ROWS];
 #pragma unroll
-        for (int r = 0; r < ATTN_TEAM_ROWS; ++r) {
-            const int block = args.blocks.get(share.unit, first + r);
+        for (int r = 0; r < ATTN_SUBWARP_ROWS; ++r) {
+            const int block = args.blocks.get(share.group, first + r);
 
-            means[r]      = team.template load<type>(args.means,      block);
-            deviations[r] = team.template load<type>(args.deviations, block);
+            means[r]      = subwarp.template load<type>(args.means,      block);
+            deviations[r] = subwarp.template load<type>(args.deviations, block);
         }
 
-        float sums[ATTN_TEAM_ROWS][heads] = {};
+        float sums[ATTN_SUBWARP_ROWS][heads] = {};
 #pragma unroll
-        for (int r = 0; r < ATTN_TEAM_ROWS; ++r) {
-            float mean[ATTN_PIECE];
-            float deviation[ATTN_PIECE];
+        for (int r = 0; r < ATTN_SUBWARP_ROWS; ++r) {
+            float mean[ATTN_VEC];
+            float deviation[ATTN_VEC];
             means[r].unpack(mean);
             deviations[r].unpack(deviation);
 #pragma unroll
-            for (int i = 0; i < heads*ATTN_PIECE; ++i) {
-                const int h = i/ATTN_PIECE;
-                const int c = i % ATTN_PIECE;
+            for (int i = 0; i < heads*ATTN_VEC; ++i) {
+                const int h = i/ATTN_VEC;
+                const int c = i % ATTN_VEC;
 
                 sums[r][h] += queries[h][c]*mean[c];
                 sums[r][h] += fabsf(queries[h][c])*(args.spread*deviation[c]);
             }
         }
-        team.sum(sums);
+        subwarp.sum(sums);
 
 #pragma unroll
-        for (int i = 0; i < ATTN_TEAM_ROWS*heads; ++i) {
+        for (int i = 0; i < ATTN_SUBWARP_ROWS*heads; ++i) {
             const int r = i/heads;
             const int h = i % heads;
 
-            if (team.lane == 0 && h < share.n_heads && first + r < args.blocks.size) {
+            if (subwarp.lane == 0 && h < share.n_heads && first + r < args.blocks.size) {
                 scores[(int64_t) h*args.stride + first + r] = args.scale*sums[r][h];
             }
         }
@@ -75,33 +75,33 @@ static __global__ void attn_score(const attn_score_args args) {
 }
 
 static void attn_score_cuda(const attn_score_args & args, cudaStream_t stream) {
-    attn_with_team(args.means.type, args.grid.units, [&](auto type, auto heads) {
+    attn_with_subwarp(args.means.type, args.grid.groups, [&](auto type, auto heads) {
         ggml_cuda_launch(attn_score<decltype(type)::value, decltype(heads)::value>, {dim3(args.grid.blocks()), dim3(ATTN_THREADS), 0, stream}, args);
     });
 }
 
 // Of a warp, in the kernel for many queries. A block has two warps each way.
-static constexpr int ATTN_SCORE_QUERIES = attn_panels::tile_rows/2;
+static constexpr int ATTN_SCORE_QUERIES = attn_query_tiles::tile_rows/2;
 static constexpr int ATTN_SCORE_BLOCKS  = 64;
 
 #ifdef AMPERE_MMA_AVAILABLE
 
-// A piece as two F16 terms, whose sum keeps 22 bits of it.
-struct attn_split_piece {
-    half2 terms[2][ATTN_PAIRS];
+// A vector as two F16 terms, whose sum keeps 22 bits of it.
+struct attn_split_vec {
+    half2 entries[2][ATTN_PAIRS];
 
     // With `magnitudes`, of their absolute values times `factor`.
     template <ggml_type type>
-    __device__ __forceinline__ void set(const attn_piece<type> & piece, const bool magnitudes = false, const float factor = 1.0f) {
-        float x[ATTN_PIECE];
-        piece.unpack(x);
+    __device__ __forceinline__ void set(const attn_vec<type> & vec, const bool magnitudes = false, const float factor = 1.0f) {
+        float x[ATTN_VEC];
+        vec.unpack(x);
 #pragma unroll
-        for (int c = 0; c < ATTN_PIECE; ++c) {
+        for (int c = 0; c < ATTN_VEC; ++c) {
             x[c] = magnitudes ? factor*fabsf(x[c]) : x[c];
         }
 #pragma unroll
         for (int i = 0; i < 2*ATTN_PAIRS; ++i) {
-            terms[i % 2][i/2] = attn_split_pair(x[i/2*2], x[i/2*2 + 1], i % 2);
+            entries[i % 2][i/2] = attn_split_pair(x[i/2*2], x[i/2*2 + 1], i % 2);
         }
     }
 };
@@ -109,10 +109,10 @@ struct attn_split_piece {
 #endif // AMPERE_MMA_AVAILABLE
 
 // For many queries, on tensor cores: the scores of all blocks, candidates or not. q is F32.
-// The order of the channels in a product is free, so each lane loads its operands as whole pieces, with no shared memory.
+// The order of the channels in a product is free, so each lane loads its operands as whole vectors, with no shared memory.
 template <ggml_type type>
 __launch_bounds__(ATTN_THREADS, 2)
-static __global__ void attn_score_dense(const attn_score_args args, const attn_panels panels, const int n_columns) {
+static __global__ void attn_score_dense(const attn_score_args args, const attn_query_tiles tiles, const int n_columns) {
 #ifdef AMPERE_MMA_AVAILABLE
     constexpr int n_rows = ATTN_SCORE_QUERIES/8; // of a lane
     constexpr int n_keys = ATTN_SCORE_BLOCKS/8;
@@ -127,10 +127,10 @@ static __global__ void attn_score_dense(const attn_score_args args, const attn_p
     float *      scores[n_rows];
 #pragma unroll
     for (int r = 0; r < n_rows; ++r) {
-        const attn_panel_row row = panels.row(tile, warp/2*ATTN_SCORE_QUERIES + 8*r + quad);
+        const attn_tile_row row = tiles.row(tile, warp/2*ATTN_SCORE_QUERIES + 8*r + quad);
 
-        queries[r] = row.query(args.q, panels.units);
-        scores[r]  = row.exists ? args.scores + row.index(panels.units)*args.stride : nullptr;
+        queries[r] = row.query(args.q, tiles.groups);
+        scores[r]  = row.exists ? args.scores + row.index(tiles.groups)*args.stride : nullptr;
     }
 
     ggml_cuda_pdl_sync();
@@ -143,33 +143,33 @@ static __global__ void attn_score_dense(const attn_score_args args, const attn_p
         const char * keys[n_keys];
 #pragma unroll
         for (int j = 0; j < n_keys; ++j) {
-            keys[j] = panels.kv_row(x, tile, min(first + j/2*16 + quad/2*4 + j % 2*2 + quad % 2, args.blocks.size - 1));
+            keys[j] = tiles.kv_row(x, tile, min(first + j/2*16 + quad/2*4 + j % 2*2 + quad % 2, args.blocks.size - 1));
         }
 
-        for (int i = place; i < x.n/ATTN_PIECE; i += 4) {
-            attn_piece<GGML_TYPE_F32> query_pieces[n_rows];
-            attn_piece<type>          key_pieces[n_keys];
+        for (int i = place; i < x.n/ATTN_VEC; i += 4) {
+            attn_vec<GGML_TYPE_F32> query_vecs[n_rows];
+            attn_vec<type>          key_vecs[n_keys];
 #pragma unroll
             for (int r = 0; r < n_rows; ++r) {
-                query_pieces[r].load(queries[r], i);
+                query_vecs[r].load(queries[r], i);
             }
 #pragma unroll
             for (int j = 0; j < n_keys; ++j) {
-                key_pieces[j].load(keys[j], i);
+                key_vecs[j].load(keys[j], i);
             }
 
-            attn_split_piece q[n_rows];
+            attn_split_vec q[n_rows];
 #pragma unroll
             for (int r = 0; r < n_rows; ++r) {
-                q[r].set(query_pieces[r], of_deviations, args.spread);
+                q[r].set(query_vecs[r], of_deviations, args.spread);
             }
 #pragma unroll
             for (int j = 0; j < n_keys; ++j) {
-                attn_split_piece k;
+                attn_split_vec k;
                 if constexpr (type == GGML_TYPE_F16) {
-                    attn_pairs(k.terms[0], key_pieces[j]);
+                    attn_pairs(k.entries[0], key_vecs[j]);
                 } else {
-                    k.set(key_pieces[j]);
+                    k.set(key_vecs[j]);
                 }
 
                 // The product of the two small terms is left out, and F16 keys have none.
@@ -177,9 +177,9 @@ static __global__ void attn_score_dense(const attn_score_args args, const attn_p
                 for (int t = 0; t < (type == GGML_TYPE_F16 ? 2 : 3); ++t) {
 #pragma unroll
                     for (int m = 0; m < n_rows; ++m) {
-                        const half2 * low  = q[m/2*2].terms[t % 2]     + m % 2*2;
-                        const half2 * high = q[m/2*2 + 1].terms[t % 2] + m % 2*2;
-                        const half2 * key  = k.terms[t/2]              + m % 2*2;
+                        const half2 * low  = q[m/2*2].entries[t % 2]     + m % 2*2;
+                        const half2 * high = q[m/2*2 + 1].entries[t % 2] + m % 2*2;
+                        const half2 * key  = k.entries[t/2]              + m % 2*2;
 
                         ggml_cuda_mma::mma(sums[m/2][j], attn_mma_a{{low[0], high[0], low[1], high[1]}}, attn_mma_b{{key[0], key[1]}});
                     }
@@ -203,16 +203,16 @@ static __global__ void attn_score_dense(const attn_score_args args, const attn_p
         }
     }
 #else
-    GGML_UNUSED_VARS(args, panels, n_columns);
+    GGML_UNUSED_VARS(args, tiles, n_columns);
     NO_DEVICE_CODE;
 #endif // AMPERE_MMA_AVAILABLE
 }
 
 static void attn_score_dense_cuda(const attn_score_args & args, cudaStream_t stream) {
-    const attn_panels panels    = attn_panels::of(args.grid.units);
-    const int         n_columns = attn_ceil_div(args.blocks.size, 2*ATTN_SCORE_BLOCKS);
+    const attn_query_tiles tiles     = attn_query_tiles::of(args.grid.groups);
+    const int              n_columns = attn_ceil_div(args.blocks.size, 2*ATTN_SCORE_BLOCKS);
 
     attn_with_type(args.means.type, [&](auto type) {
-        ggml_cuda_launch(attn_score_dense<decltype(type)::value>, {dim3(panels.count()*n_columns), dim3(ATTN_THREADS), 0, stream}, args, panels, n_columns);
+        ggml_cuda_launch(attn_score_dense<decltype(type)::value>, {dim3(tiles.count()*n_columns), dim3(ATTN_THREADS), 0, stream}, args, tiles, n_columns);
     });
 }

@@ -1,6 +1,6 @@
 #pragma once
 
-// One block selects among the candidates of a unit, for refine.
+// One block selects among the candidates of a group, for refine.
 
 #include "ggml-cuda/attention/ladder/attn-candidates.cuh"
 #include "ggml-cuda/attention/ladder/attn-listed.cuh"
@@ -44,55 +44,55 @@ static __device__ __forceinline__ float attn_block_log_sum_exp(const X & x, cons
 }
 
 struct attn_select_args {
-    attn_units      units;
+    attn_groups     groups;
     attn_candidates lists;
-    const float *   scores;   // [unit][head][stride]
-    float *         ranks;    // [unit][stride], or nullptr if the scores serve as they are
+    const float *   scores; // [group][head][stride]
+    float *         ranks;  // [group][stride], or nullptr if the scores serve as they are
     int             stride;
     bool            by_block; // whether a score is at its block's index, and not at the block's place in the list
-    int32_t *       best;     // [unit][lists.limit]: the selected blocks, in the order of the list
-    int32_t *       others;   // [unit][lists.blocks.size], or nullptr: the list, with -1 for those
+    int32_t *       best;     // [group][lists.limit]: the selected blocks, in the order of the list
+    int32_t *       others;   // [group][lists.blocks.size], or nullptr: the list, with -1 for those
     attn_counts *   counts;
 };
 
-// A thread takes `groups` times four ranks at a time. Resident ones are all that there are.
-template <int groups, bool resident>
+// A thread takes `loads` times four ranks at a time. Resident ones are all that there are.
+template <int loads, bool resident>
 __launch_bounds__(ATTN_MAX_THREADS, 1)
 static __global__ void attn_select(const attn_select_args args) {
     __shared__ top_k_shared shared;
 
-    const attn_unit    unit   = args.units[blockIdx.x];
+    const attn_group   group  = args.groups[blockIdx.x];
     const attn_lists & blocks = args.lists.blocks;
 
-    int32_t * best   = args.best + (int64_t) unit.index*args.lists.limit;
-    int32_t * others = args.others ? args.others + (int64_t) unit.index*blocks.size : nullptr;
+    int32_t * best   = args.best + (int64_t) group.index*args.lists.limit;
+    int32_t * others = args.others ? args.others + (int64_t) group.index*blocks.size : nullptr;
 
     ggml_cuda_pdl_sync();
     ggml_cuda_pdl_lc();
 
-    const int n_rows = args.lists.rows.length(unit);
-    const int n      = blocks.length(unit);
-    const int n_best = args.lists.budget(unit, n);
+    const int n_rows = args.lists.rows.length(group);
+    const int n      = blocks.length(group);
+    const int n_best = args.lists.budget(group, n);
 
     if (threadIdx.x == 0) {
-        args.counts[unit.index] = {n_rows, n_best};
+        args.counts[group.index] = {n_rows, n_best};
     }
     for (int i = threadIdx.x; others && i < blocks.size; i += blockDim.x) {
-        others[i] = n_best < n ? blocks.get(unit, i) : -1;
+        others[i] = n_best < n ? blocks.get(group, i) : -1;
     }
 
     if (n_best == 0 || n_best == n) {
         for (int i = threadIdx.x; i < n_best; i += blockDim.x) {
-            best[i] = blocks.get(unit, i);
+            best[i] = blocks.get(group, i);
         }
         return;
     }
 
-    const float * scores = args.scores + (int64_t) unit.index*args.units.n_group*args.stride;
-    float *       ranks  = args.ranks ? args.ranks + (int64_t) unit.index*args.stride : nullptr;
+    const float * scores = args.scores + (int64_t) group.index*args.groups.group_size*args.stride;
+    float *       ranks  = args.ranks ? args.ranks + (int64_t) group.index*args.stride : nullptr;
 
-    for (int h = 0; ranks && h < args.units.n_group; ++h) {
-        const auto  score = [&](const int i) { return scores[(int64_t) h*args.stride + (args.by_block ? blocks.get(unit, i) : i)]; };
+    for (int h = 0; ranks && h < args.groups.group_size; ++h) {
+        const auto  score = [&](const int i) { return scores[(int64_t) h*args.stride + (args.by_block ? blocks.get(group, i) : i)]; };
         const float total = attn_block_log_sum_exp(score, n);
 
         // fmaxf drops a NaN.
@@ -104,10 +104,10 @@ static __global__ void attn_select(const attn_select_args args) {
 
     const ggml_cuda_row row = {ranks ? ranks : scores, n, 1};
 
-    top_k_select<groups, resident, float4>(shared, n, n_best,
-        [&](float4 (&values)[groups], const top_k_tile<groups> & tile) { row.load(values, rank_padding(), tile); },
+    top_k_select<loads, resident, float4>(shared, n, n_best,
+        [&](float4 (&values)[loads], const top_k_tile<loads> & tile) { row.load(values, rank_padding(), tile); },
         [&](const int slot, uint32_t, const uint32_t i) {
-            best[slot] = blocks.get(unit, i);
+            best[slot] = blocks.get(group, i);
             if (others) {
                 others[i] = -1;
             }
@@ -115,13 +115,14 @@ static __global__ void attn_select(const attn_select_args args) {
 }
 
 static void attn_select_cuda(ggml_backend_cuda_context & ctx, const attn_select_args & args) {
-    constexpr int groups = 4;
+    constexpr int loads = 4;
 
     const auto threads_for = [&](const int per_thread) { return std::max(64, GGML_PAD(attn_ceil_div(args.lists.blocks.size, per_thread), 64)); };
 
-    // Many units want small blocks. A few want many threads for their passes over the scores, and few registers, so that the next launch can start beside them.
-    const bool resident = args.units.count >= attn_wave(ctx) && threads_for(4*groups) <= ATTN_MAX_THREADS;
+    // Many groups want small blocks. A few want many threads for their passes over the scores,
+    // and few registers, so that the next launch can start beside them.
+    const bool resident = args.groups.count >= attn_wave(ctx) && threads_for(4*loads) <= ATTN_MAX_THREADS;
 
-    ggml_cuda_launch(resident ? attn_select<groups, true> : attn_select<1, false>,
-        {dim3(args.units.count), dim3(resident ? threads_for(4*groups) : std::min(threads_for(4), ATTN_MAX_THREADS)), 0, ctx.stream()}, args);
+    ggml_cuda_launch(resident ? attn_select<loads, true> : attn_select<1, false>,
+        {dim3(args.groups.count), dim3(resident ? threads_for(4*loads) : std::min(threads_for(4), ATTN_MAX_THREADS)), 0, ctx.stream()}, args);
 }

@@ -7,19 +7,19 @@
 
 using attn_estimates = float[2][GGML_ATTN_SKETCH_BLOCK];
 
-// One piece of each of the three parts of a sketch.
-struct attn_sketch_piece {
-    attn_piece<GGML_TYPE_F16> mean, deviation, below;
+// One vector of each of the three parts of a sketch.
+struct attn_sketch_vec {
+    attn_vec<GGML_TYPE_F16> mean, deviation, below;
 
     __device__ __forceinline__ void load(const char * sketch, const int d, const int i) {
         mean.load(sketch, i);
-        deviation.load(sketch, d/ATTN_PIECE + i);
-        below.load(sketch, 2*d/ATTN_PIECE + i);
+        deviation.load(sketch, d/ATTN_VEC + i);
+        below.load(sketch, 2*d/ATTN_VEC + i);
     }
 };
 
-static __device__ __forceinline__ uint32_t attn_word(const attn_piece<GGML_TYPE_F16> & piece, const int j) {
-    return j == 0 ? piece.bits.x : j == 1 ? piece.bits.y : j == 2 ? piece.bits.z : piece.bits.w;
+static __device__ __forceinline__ uint32_t attn_word(const attn_vec<GGML_TYPE_F16> & vec, const int j) {
+    return j == 0 ? vec.bits.x : j == 1 ? vec.bits.y : j == 2 ? vec.bits.z : vec.bits.w;
 }
 
 static __device__ __forceinline__ void attn_estimate(
@@ -31,22 +31,22 @@ static __device__ __forceinline__ void attn_estimate(
         float of_mean                       = 0.0f;
         float terms[GGML_ATTN_SKETCH_BLOCK] = {};
 
-        for (int i = 0; i < d/ATTN_PIECE; ++i) {
-            attn_sketch_piece piece;
-            piece.load(sketches[b], d, i);
+        for (int i = 0; i < d/ATTN_VEC; ++i) {
+            attn_sketch_vec vec;
+            vec.load(sketches[b], d, i);
 
-            float mean[ATTN_PIECE];
-            float deviation[ATTN_PIECE];
-            piece.mean.unpack(mean);
-            piece.deviation.unpack(deviation);
+            float mean[ATTN_VEC];
+            float deviation[ATTN_VEC];
+            vec.mean.unpack(mean);
+            vec.deviation.unpack(deviation);
 #pragma unroll
-            for (int c = 0; c < ATTN_PIECE; ++c) {
-                const float term = query[i*ATTN_PIECE + c]*deviation[c];
+            for (int c = 0; c < ATTN_VEC; ++c) {
+                const float term = query[i*ATTN_VEC + c]*deviation[c];
 
-                of_mean += query[i*ATTN_PIECE + c]*mean[c];
+                of_mean += query[i*ATTN_VEC + c]*mean[c];
 #pragma unroll
                 for (int r = 0; r < GGML_ATTN_SKETCH_BLOCK; ++r) {
-                    terms[r] += attn_word(piece.below, c/2) >> (16*(c % 2) + r) & 1 ? -term : term;
+                    terms[r] += attn_word(vec.below, c/2) >> (16*(c % 2) + r) & 1 ? -term : term;
                 }
             }
         }
@@ -70,10 +70,10 @@ static __device__ __forceinline__ void attn_estimate_mma(
     attn_mma_d terms[GGML_ATTN_SKETCH_BLOCK];
 
 #pragma unroll 2
-    for (int first = 0; first < d/ATTN_PIECE; first += 4) {
-        attn_sketch_piece pieces[2];
-        pieces[0].load(sketches[0], d, first + place);
-        pieces[1].load(sketches[1], d, first + place);
+    for (int first = 0; first < d/ATTN_VEC; first += 4) {
+        attn_sketch_vec vecs[2];
+        vecs[0].load(sketches[0], d, first + place);
+        vecs[1].load(sketches[1], d, first + place);
 
 #pragma unroll
         for (int j = 0; j < ATTN_PAIRS; j += 2) {
@@ -85,16 +85,16 @@ static __device__ __forceinline__ void attn_estimate_mma(
                 attn_mma_a keys;
 #pragma unroll
                 for (int i = 0; i < 4; ++i) {
-                    keys.x[i] = attn_pair_of(word_of(pieces[i % 2], j + i/2));
+                    keys.x[i] = attn_pair_of(word_of(vecs[i % 2], j + i/2));
                 }
                 ggml_cuda_mma::mma(sums, keys, query);
             };
 
-            multiply(of_mean, [](const attn_sketch_piece & piece, const int w) { return attn_word(piece.mean, w); });
+            multiply(of_mean, [](const attn_sketch_vec & vec, const int w) { return attn_word(vec.mean, w); });
 #pragma unroll
             for (int r = 0; r < GGML_ATTN_SKETCH_BLOCK; ++r) {
-                multiply(terms[r], [&](const attn_sketch_piece & piece, const int w) {
-                    return attn_word(piece.deviation, w) ^ (attn_word(piece.below, w) << (15 - r) & 0x80008000);
+                multiply(terms[r], [&](const attn_sketch_vec & vec, const int w) {
+                    return attn_word(vec.deviation, w) ^ (attn_word(vec.below, w) << (15 - r) & 0x80008000);
                 });
             }
         }
