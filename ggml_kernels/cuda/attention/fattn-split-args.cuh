@@ -34,7 +34,6 @@ struct fattn_args {
     int              n_columns; // of the mask
     int              n_rows;    // of the cache
     float            softcap;   // 0 for none; attend.scale has been divided by it
-    int              prefetch_step;
 
 #ifdef AMPERE_MMA_AVAILABLE
     __device__ __forceinline__ fattn_column column(const attn_group & group, const int i) const {
@@ -47,9 +46,9 @@ struct fattn_args {
         return min(load_column(group, i, [](const auto * p) { return __ldcv(p); }).row(), n_rows - 1);
     }
 
-    __device__ __forceinline__ void prefetch(const char * data, const int nbytes) const {
-#pragma unroll 1
-        for (int i = 0; i < nbytes; i += prefetch_step) {
+    static __device__ __forceinline__ void prefetch(const char * data, const int nbytes) {
+#pragma unroll
+        for (int i = 0; i < nbytes; i += FATTN_PREFETCH_STEP) {
             ggml_cuda_prefetch_l2(data + i);
         }
     }

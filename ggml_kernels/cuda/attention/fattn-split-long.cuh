@@ -183,7 +183,7 @@ struct fattn_long_shape {
             return of(args, half_warps, max_warps, 2*n_sm/n_tiles);
         }
         const int64_t n_values = (int64_t) args.n_columns*d*n_tiles/n_sm;
-        const bool    whole_sm = n_values >= (type == GGML_TYPE_F16 ? FATTN_LONG_WHOLE_SM_F16 : FATTN_LONG_WHOLE_SM_Q8_0);
+        const bool    whole_sm = type == GGML_TYPE_F16 ? d < 256 && n_values >= FATTN_LONG_WHOLE_SM_F16 : n_values >= FATTN_LONG_WHOLE_SM_Q8_0;
 
         return of(args, whole_sm ? max_warps : half_warps, max_warps, n_sm/n_tiles);
     }
@@ -194,13 +194,9 @@ struct fattn_long_shape {
         // A merge takes its parts into the memory of the rings.
         const int max_fan_in = n_warps*engine::nbytes_ring/nbytes_node(groups);
 
-        int n_splits = args.n_columns <= FATTN_LONG_MAX_UNSPLIT_ROWS ? 1 :
+        const int n_splits = args.n_columns <= FATTN_LONG_MAX_UNSPLIT_ROWS ? 1 :
             std::max(1, std::min(max_splits, attn_ceil_div(args.n_columns, n_warps*engine::rows)));
 
-        // A few idle SMs cost less than a second level.
-        if (3*n_splits <= 4*max_fan_in) {
-            n_splits = std::min(n_splits, max_fan_in);
-        }
         const int fan_in = n_splits <= max_fan_in ? n_splits : std::min(max_fan_in, (int) ceilf(sqrtf(n_splits)));
 
         return {{groups, engine::heads, attn_ceil_div(groups.group_size, engine::heads), n_splits}, n_warps, max_warps, fan_in};

@@ -82,17 +82,13 @@ static __global__ void fattn_split_short(const fattn_args args, const uint3 grou
 
     const int nb_row = args.attend.k.nb1;
 
-    // Each lane looks up one column of every `threads`. The first warp_rows lanes of all warps have the first columns.
+    // Each lane looks up one column. The first warp_rows lanes of all warps have the first columns.
     const int own_column = (lane/warp_rows*warps + warp)*warp_rows + lane % warp_rows;
 
-    int guess = -1;
-#pragma unroll 1
-    for (int start = (args.n_columns - 1)/threads*threads; start >= 0; start -= threads) {
-        guess = args.guess_row(group, start + own_column);
-        if (guess >= 0) {
-            args.prefetch(keys   + guess*nb_row,                           values_t::offset(d));
-            args.prefetch(values + guess*nb_row + values_t::offset(slice), values_t::offset(max(channels, QK8_0)));
-        }
+    const int guess = args.guess_row(group, own_column);
+    if (guess >= 0) {
+        args.prefetch(keys   + guess*nb_row,                           values_t::offset(d));
+        args.prefetch(values + guess*nb_row + values_t::offset(slice), values_t::offset(max(channels, QK8_0)));
     }
     ggml_cuda_prefetch_l2(query);
 
@@ -120,7 +116,7 @@ static __global__ void fattn_split_short(const fattn_args args, const uint3 grou
 
     ggml_cuda_pdl_sync();
 
-    fattn_column own = args.column(group, own_column);
+    const fattn_column own = args.column(group, own_column);
 
     attn_vec<GGML_TYPE_F32> query_vec;
     query_vec.load(query, vec);
@@ -129,86 +125,79 @@ static __global__ void fattn_split_short(const fattn_args args, const uint3 grou
 
     const float sink = args.sink(head);
 
+    float q[ATTN_VEC];
+    query_vec.unpack(q);
+
     bool is_loaded = !ggml_cuda_any(guess != own.row());
 
     float maximum          = ATTN_NO_LOGIT; // the same in all lanes
     float sum              = 0.0f;
     float results[2*pairs] = {};
 
-    // With a test ahead of this loop, the compiler would put the load of Q behind it.
-    int first = 0;
+    // With a test ahead of this loop, the compiler would put the loads behind it, and so behind that of the mask.
+    int next = 0;
 #pragma unroll 1
     do {
-        const fattn_column following = args.column(group, first + threads + own_column);
+        if (!is_loaded) {
+            locate(own.row(), next);
+            load();
+        }
+        is_loaded = false;
 
-#pragma unroll 1
-        for (int next = 0; ggml_cuda_any(lane >= next && own.row() >= 0); next += warp_rows) {
-            if (!is_loaded) {
-                locate(own.row(), next);
-                load();
+        float logits[lane_rows];
+#pragma unroll
+        for (int r = 0; r < lane_rows; ++r) {
+            float k[ATTN_VEC];
+            key[r].unpack(k);
+
+            float product = 0.0f;
+#pragma unroll
+            for (int c = 0; c < ATTN_VEC; ++c) {
+                product += q[c]*k[c];
             }
-            is_loaded = false;
-
-            float q[ATTN_VEC];
-            query_vec.unpack(q);
-
-            float logits[lane_rows];
+            logits[r] = args.attend.scale*warp_reduce_sum<row_lanes>(product);
+        }
+        if (args.softcap != 0.0f) {
 #pragma unroll
             for (int r = 0; r < lane_rows; ++r) {
-                float k[ATTN_VEC];
-                key[r].unpack(k);
-
-                float product = 0.0f;
-#pragma unroll
-                for (int c = 0; c < ATTN_VEC; ++c) {
-                    product += q[c]*k[c];
-                }
-                logits[r] = args.attend.scale*warp_reduce_sum<row_lanes>(product);
-            }
-            if (args.softcap != 0.0f) {
-#pragma unroll
-                for (int r = 0; r < lane_rows; ++r) {
-                    logits[r] = args.cap(logits[r]);
-                }
-            }
-
-            float larger = maximum;
-#pragma unroll
-            for (int r = 0; r < lane_rows; ++r) {
-                const float bias = ggml_cuda_shfl(own.bias(), next + first_lane + r);
-
-                logits[r] = bias == -INFINITY ? bias : logits[r] + bias;
-                value[r]  = bias == -INFINITY ? values_t{} : value[r];
-                larger    = fmaxf(larger, logits[r]);
-            }
-#pragma unroll
-            for (int offset = row_lanes; offset < WARP_SIZE; offset *= 2) {
-                larger = fmaxf(larger, ggml_cuda_shfl_xor(larger, offset));
-            }
-
-            const float shrink = expf(maximum - larger);
-
-            maximum = larger;
-            sum    *= shrink;
-#pragma unroll
-            for (int c = 0; c < 2*pairs; ++c) {
-                results[c] *= shrink;
-            }
-#pragma unroll
-            for (int r = 0; r < lane_rows; ++r) {
-                const float weight = expf(logits[r] - maximum);
-
-                sum += weight;
-#pragma unroll
-                for (int c = 0; c < 2*pairs; ++c) {
-                    results[c] += weight*value[r][c];
-                }
+                logits[r] = args.cap(logits[r]);
             }
         }
-        own       = following;
-        is_loaded = false;
-        first    += threads;
-    } while (first < args.n_columns);
+
+        float larger = maximum;
+#pragma unroll
+        for (int r = 0; r < lane_rows; ++r) {
+            const float bias = ggml_cuda_shfl(own.bias(), next + first_lane + r);
+
+            logits[r] = bias == -INFINITY ? bias : logits[r] + bias;
+            value[r]  = bias == -INFINITY ? values_t{} : value[r];
+            larger    = fmaxf(larger, logits[r]);
+        }
+#pragma unroll
+        for (int offset = row_lanes; offset < WARP_SIZE; offset *= 2) {
+            larger = fmaxf(larger, ggml_cuda_shfl_xor(larger, offset));
+        }
+
+        const float shrink = expf(maximum - larger);
+
+        maximum = larger;
+        sum    *= shrink;
+#pragma unroll
+        for (int c = 0; c < 2*pairs; ++c) {
+            results[c] *= shrink;
+        }
+#pragma unroll
+        for (int r = 0; r < lane_rows; ++r) {
+            const float weight = expf(logits[r] - maximum);
+
+            sum += weight;
+#pragma unroll
+            for (int c = 0; c < 2*pairs; ++c) {
+                results[c] += weight*value[r][c];
+            }
+        }
+        next += warp_rows;
+    } while (ggml_cuda_any(lane >= next && own.row() >= 0));
 
 #pragma unroll
     for (int offset = row_lanes; offset < WARP_SIZE; offset *= 2) {
@@ -265,7 +254,7 @@ static bool fattn_short_suits(const fattn_args & args, const int n_sm) {
 
     // One offset of 31 bits finds a row in both K and V.
     return k.nb1 == args.attend.v.nb1 && args.n_rows*k.nb1 <= INT_MAX &&
-           (int64_t) args.n_columns*k.n <= FATTN_SHORT_MAX_VALUES && (int64_t) grid.x*grid.y <= FATTN_SHORT_MAX_SM_BLOCKS*n_sm;
+           args.n_columns <= FATTN_SHORT_THREADS && (int64_t) grid.x*grid.y <= n_sm;
 }
 
 template <ggml_type type, int d, int threads = FATTN_SHORT_THREADS, int lane_rows = FATTN_SHORT_LANE_ROWS, int pairs = FATTN_SHORT_PAIRS>

@@ -49,13 +49,12 @@ static bool fattn_split_pays(const ggml_tensor * dst) {
 static fattn_args fattn_args_of(const ggml_tensor * dst) {
     fattn_args args = {};
 
-    args.kv_rows       = attn_rows::of(dst->src[5]);
-    args.sinks         = dst->src[4] ? (const float *) dst->src[4]->data : nullptr;
-    args.dst           = (float *) dst->data;
-    args.n_columns     = fattn_split_columns(dst);
-    args.n_rows        = dst->src[1]->ne[1];
-    args.softcap       = ggml_get_op_params_f32(dst, 2);
-    args.prefetch_step = FATTN_PREFETCH_STEP;
+    args.kv_rows   = attn_rows::of(dst->src[5]);
+    args.sinks     = dst->src[4] ? (const float *) dst->src[4]->data : nullptr;
+    args.dst       = (float *) dst->data;
+    args.n_columns = fattn_split_columns(dst);
+    args.n_rows    = dst->src[1]->ne[1];
+    args.softcap   = ggml_get_op_params_f32(dst, 2);
 
     args.attend.grid.groups = attn_groups::of(dst->src[0], dst->src[1]);
     args.attend.q           = attn_rows::of(dst->src[0]);
