@@ -27,7 +27,8 @@ struct test_fattn_split : public test_case {
     const mask_kind  mask;
     const extra_kind extra;
 
-    std::string op_desc(ggml_tensor *) override { return extra == POISONED ? "FATTN_SPLIT_FAULT" : "FATTN_SPLIT"; }
+    // the pin multiplies masked rows by zero, and may divide by a sum of zero
+    std::string op_desc(ggml_tensor *) override { return extra == POISONED || mask == HIDDEN ? "FATTN_SPLIT_FAULT" : "FATTN_SPLIT"; }
     std::string vars() override { return VARS_TO_STR8(type, d, n_rows, n_group, n_queries, n_streams, mask, extra) + (d == 64 ? ",small=1" : ""); }
 
     // the reference sums F16 values in F16, and quantizes Q for a quantized K
@@ -132,7 +133,7 @@ static const bool fattn_split_cases_added = add_patch_cases([](test_case_list & 
         cases.emplace_back(new test(GGML_TYPE_Q8_0, d, 4096, 4, 2, 2, test::LISTED));
     }
 
-    // short caches, from one row to several rounds of a block, and the first lengths that are split
+    // short caches, from one row on, and the first lengths that are split
     for (ggml_type type : { GGML_TYPE_F16, GGML_TYPE_Q8_0 }) {
         for (int64_t d : { 64, 128, 256 }) {
             cases.emplace_back(new test(type, d, 1,    1,  1, 1, test::NO_MASK));
