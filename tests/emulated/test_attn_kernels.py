@@ -10,7 +10,6 @@ from harness.source.series import Selection
 
 from . import library
 
-
 EXACT = [*library.PLAN, library.HERE / "fattn.cpp"]
 
 
