@@ -95,9 +95,12 @@ std::optional<std::vector<int>> ggml_cuda_graph_query::readers(const int i) cons
 std::vector<int> ggml_cuda_graph_query::later_uses(const ggml_tensor * t, const int i) const {
     const auto uses_by = [&](const int j) { return (int) std::count(node(j)->src, node(j)->src + GGML_MAX_SRC, t); };
 
-    // The count ends the search early when node i is the first use, as it nearly always is.
+    // The count ends the search early, once the uses up to node i are taken off.
     const size_t slot = ggml_hash_find(&cgraph->visited_hash_set, t);
-    int uses = slot != GGML_HASHSET_FULL && ggml_bitset_get(cgraph->visited_hash_set.used, slot) ? cgraph->use_counts[slot] - uses_by(i) : INT_MAX;
+    int uses = slot != GGML_HASHSET_FULL && ggml_bitset_get(cgraph->visited_hash_set.used, slot) ? cgraph->use_counts[slot] : INT_MAX;
+    for (int j = i; uses > 0 && j >= std::max(0, i - reach) && node(j) != t; --j) {
+        uses -= uses_by(j);
+    }
 
     std::vector<int> found;
     for (int j = i + 1; uses > 0 && j < std::min(size(), i + reach); ++j) {
