@@ -3,6 +3,7 @@
 // From an activation to the quantized input of a mat-vec, in one launch. Every stage is optional:
 //     value = rms_norm(x) * weight * activation(gate)
 //     input = fwht(signs * permute_heads(value))
+// In place of the norm, a gated value may have a narrow transform: the one that follows attention over a quantized cache.
 //
 // The mat-vec waits for this kernel, so it is laid out for latency: four results a thread, and one barrier.
 
@@ -44,6 +45,7 @@ struct prep_args {
     int ne0;
 
     prep_operand x;
+    int          x_fwht; // the width of the transform of x, or 0
     prep_norm    norm;
     float        eps;
     const float * weight;
@@ -87,21 +89,6 @@ static __device__ __forceinline__ float prep_sum_squares(const float * row, cons
 // The sign at row i, column j of a Hadamard matrix.
 static __device__ __forceinline__ float prep_hadamard_sign(const int i, const int j) {
     return __popc(i & j) % 2 ? -1.0f : 1.0f;
-}
-
-// The stages of a transform of 2^LOG_N values that lie within a warp.
-template <int LOG_N>
-static __device__ __forceinline__ float4 prep_warp_transform(float4 v) {
-    if constexpr (LOG_N > 0) {
-        v = make_float4(v.x + v.y, v.x - v.y, v.z + v.w, v.z - v.w);
-        v = make_float4(v.x + v.z, v.y + v.w, v.x - v.z, v.y - v.w);
-    }
-#pragma unroll
-    for (int h = 1; h < WARP_SIZE && 4*h < (1 << LOG_N); h *= 2) {
-        const auto other = [h](const float x) { return ggml_cuda_shfl_xor(x, h, WARP_SIZE); };
-        v = vec4_fma(v, vec4_of(threadIdx.x & h ? -1.0f : 1.0f), make_float4(other(v.x), other(v.y), other(v.z), other(v.w)));
-    }
-    return v;
 }
 
 // One block for each tile of each column. The last tile may be short.
@@ -188,6 +175,12 @@ static __global__ void prep_activations(const prep_args args) {
     }
 
     if constexpr (gated) {
+        if (args.x_fwht) {
+#pragma unroll
+            for (int k = 0; k < tiles; ++k) {
+                x[k] = vec4_mul(vec4_warp_fwht(x[k], args.x_fwht), rsqrtf((float) args.x_fwht));
+            }
+        }
         const auto activation = [&](const float g) { return (args.gate_is_silu ? g : 1.0f) / (1.0f + expf(-g)); };
 #pragma unroll
         for (int k = 0; k < tiles; ++k) {
@@ -201,7 +194,7 @@ static __global__ void prep_activations(const prep_args args) {
         v = vec4_fma(x[k], factor[k], v);
     }
 
-    shared[threadIdx.x] = prep_warp_transform<LOG_N>(v);
+    shared[threadIdx.x] = LOG_N > 0 ? vec4_warp_fwht(v, N) : v;
     sum = warp_reduce_sum<WARP_SIZE>(sum);
     if (threadIdx.x % WARP_SIZE == 0) {
         squares[warp] = sum;

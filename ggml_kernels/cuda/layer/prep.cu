@@ -4,6 +4,7 @@
 #include "ggml-cuda/rows/fwht-rows.cuh"
 #include "ggml-cuda/mmvq.cuh"
 #include "prep-kernel.cuh"
+#include "prep-residual.cuh"
 #include "ggml-cuda/device/launch.cuh"
 #include "ggml-cuda/device/toggle.cuh"
 
@@ -25,8 +26,15 @@ struct prep_chain {
     const ggml_tensor * gate      = nullptr;
     const ggml_tensor * weight    = nullptr;
     const ggml_tensor * norm      = nullptr;
+    const ggml_tensor * x_fwht    = nullptr;
     const ggml_tensor * x         = nullptr;
 };
+
+// Whether the product t is a transform no wider than most, that tiles the columns of y.
+static bool prep_is_transform(const ggml_tensor * t, const ggml_tensor * y, const int64_t most) {
+    const int64_t n = t->ne[0];
+    return ggml_cuda_op_mul_mat_use_fwht(t) && t->src[1]->type == GGML_TYPE_F32 && (n & (n - 1)) == 0 && n >= 1 << PREP_LOG_MIN && n <= most && y->ne[0] % n == 0;
+}
 
 // Walks back from the input y of the mat-vec at position i. With with_value off it stops short of the norm and the gate.
 // Only the input and the value can be written out, so the walk also stops at any other node with a second reader.
@@ -47,8 +55,7 @@ static prep_chain prep_walk(const ggml_cuda_graph_query & graph, const int i, co
 
     if (const ggml_tensor * t = next(); t->op == GGML_OP_MUL_MAT) {
         const int64_t n = t->ne[0];
-        if (!ggml_cuda_op_mul_mat_use_fwht(t) || t->src[1]->type != GGML_TYPE_F32 || (n & (n - 1)) || n < 1 << PREP_LOG_MIN || n > 1 << PREP_LOG_MAX ||
-                y->ne[0] % n != 0 || !take(t)) {
+        if (!prep_is_transform(t, y, 1 << PREP_LOG_MAX) || !take(t)) {
             return chain;
         }
         chain.transform = t;
@@ -97,6 +104,12 @@ static prep_chain prep_walk(const ggml_cuda_graph_query & graph, const int i, co
         // Attention gates are copied out of the rows of Q.
         if (chain.gate->op == GGML_OP_CONT && take(chain.gate)) {
             chain.gate = chain.gate->src[0];
+        }
+
+        if (t = next(); t->op == GGML_OP_MUL_MAT && prep_is_transform(t, y, PREP_HEAD) && take(t)) {
+            chain.x_fwht = t;
+            chain.x      = t->src[1];
+            return chain;
         }
     }
 
@@ -162,7 +175,13 @@ static auto prep_select(const int64_t n, const bool gated) -> void (*)(prep_args
     }
 }
 
-static bool prep_claim(ggml_cuda_plan & plan, const int i, const ggml_tensor * y, const prep_chain & chain) {
+// The ADD in front of a chain that is only a norm of whole columns.
+static prep_residual prep_residual_of(const ggml_cuda_graph_query & graph, const int i, const ggml_tensor * y, const prep_chain & chain) {
+    const bool is_norm = chain.norm && chain.norm->ne[0] == y->ne[0] && !chain.transform && !chain.gate;
+    return is_norm ? prep_residual_walk(graph, i, chain.x) : prep_residual{};
+}
+
+static bool prep_claim(ggml_cuda_plan & plan, const int i, const ggml_tensor * y, const prep_chain & chain, const prep_residual & residual = {}) {
     const auto floats  = [](const ggml_tensor * t) { return t ? (float *) t->data : nullptr; };
     const auto aligned = [](const ggml_tensor * t) { return !t || (uintptr_t) t->data % sizeof(float4) == 0; };
 
@@ -175,6 +194,7 @@ static bool prep_claim(ggml_cuda_plan & plan, const int i, const ggml_tensor * y
 
     const int64_t n = chain.transform ? chain.transform->ne[0] : 1;
 
+    args.x_fwht           = chain.x_fwht ? chain.x_fwht->ne[0] : 0;
     args.norm             = !chain.norm ? PREP_NORM_NONE : chain.norm->ne[0] == args.ne0 ? PREP_NORM_ROW : PREP_NORM_HEAD;
     args.eps              = chain.norm ? ggml_get_op_params_f32(chain.norm, 0) : 0.0f;
     args.weight           = floats(chain.weight);
@@ -207,15 +227,34 @@ static bool prep_claim(ggml_cuda_plan & plan, const int i, const ggml_tensor * y
         args.value = floats(chain.value);
     }
 
-    const auto q8     = std::make_shared<ggml_cuda_q8_input *>(asked);
-    const auto kernel = prep_select(n, chain.gate != nullptr);
+    const auto q8 = std::make_shared<ggml_cuda_q8_input *>(asked);
     const dim3 blocks((args.ne0 + PREP_TILE - 1) / PREP_TILE, ggml_nrows(y));
-    fusion.launch = [=](ggml_backend_cuda_context & ctx) mutable {
-        args.q8      = (*q8)->columns;
-        (*q8)->ready = true;
-        ggml_cuda_share_sm(kernel);
-        ggml_cuda_kernel_launch(kernel, {blocks, dim3(PREP_THREADS), 0, ctx.stream()}, args);
+
+    const auto launch_of = [&](const auto kernel, auto kernel_args) {
+        return [=](ggml_backend_cuda_context & ctx) mutable {
+            kernel_args.q8 = (*q8)->columns;
+            (*q8)->ready   = true;
+            ggml_cuda_share_sm(kernel);
+            ggml_cuda_kernel_launch(kernel, {blocks, dim3(PREP_THREADS), 0, ctx.stream()}, kernel_args);
+        };
     };
+
+    if (residual.add) {
+        std::optional<prep_residual_args> residual_args = prep_residual_describe(residual, args);
+        if (!residual_args) {
+            return false;
+        }
+        if (plan.escapes(plan.find(residual.add, i), chain.nodes)) {
+            fusion.outputs.push_back(residual.add);
+            residual_args->sum = floats(residual.add);
+        }
+        fusion.nodes.insert(fusion.nodes.end(), residual.nodes.begin(), residual.nodes.end());
+        fusion.inputs = residual.inputs();
+        fusion.inputs.push_back(chain.weight);
+        fusion.launch = launch_of(prep_residual_select(blocks.x), *residual_args);
+    } else {
+        fusion.launch = launch_of(prep_select(n, chain.gate != nullptr), args);
+    }
     if (plan.claim(i, std::move(fusion)) < 0) {
         return false;
     }
@@ -251,10 +290,14 @@ static void prep_match(ggml_cuda_plan & plan, const int i) {
             !(plan.find_q8(y) || ggml_cuda_should_use_mmvq(mul_mat->src[0]->type, plan.device().cc, y->ne[1]))) {
         return;
     }
-    for (const bool with_value : {true, false}) {
-        if (prep_claim(plan, i, y, prep_walk(plan, i, y, with_value))) {
-            return;
-        }
+
+    const prep_chain    chain    = prep_walk(plan, i, y, /*with_value =*/ true);
+    const prep_residual residual = prep_residual_of(plan, i, y, chain);
+    if (residual.add && prep_claim(plan, i, y, chain, residual)) {
+        return;
+    }
+    if (!prep_claim(plan, i, y, chain)) {
+        prep_claim(plan, i, y, prep_walk(plan, i, y, /*with_value =*/ false));
     }
 }
 
@@ -263,12 +306,15 @@ static void prep_arrange(const ggml_cuda_graph_layout & graph, const int i) {
     if (!prep_feeds(graph.node(i))) {
         return;
     }
-    const prep_chain chain = prep_walk(graph, i, graph.node(i)->src[1], true);
+    const ggml_tensor * y     = graph.node(i)->src[1];
+    const prep_chain    chain = prep_walk(graph, i, y, /*with_value =*/ true);
     if (chain.nodes.empty()) {
         return;
     }
-    for (const ggml_tensor * t : {chain.x, chain.gate}) {
-        if (t) {
+    ggml_cuda_tensors operands = prep_residual_of(graph, i, y, chain).inputs();
+    operands.insert(operands.end(), {chain.x, chain.gate});
+    for (const ggml_tensor * t : operands) {
+        if (t && !ggml_cuda_is_constant(t)) {
             graph.keep_alive(t, graph.find(chain.input, i));
         }
     }
