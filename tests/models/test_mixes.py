@@ -42,3 +42,13 @@ def test_weights_of_every_type_have_zero_mean_and_the_size_asked_for(type_name: 
     values = writer.decode(np.concatenate(list(tensor.chunks)).reshape(256, -1), type_name)
     assert values.std() == pytest.approx(std, rel=0.06)
     assert abs(values.mean()) < 0.03 * std
+
+
+@pytest.mark.parametrize("name", ["llama-8b-dynamic", "qwen2-7b-q4_k_m", "gemma-12b-q4_k_m", "27b-q4_k_m"])
+def test_a_narrow_model_of_the_full_depth_has_logits_of_the_planned_size(name: str, logits, tmp_path: Path) -> None:
+    narrow = {"vocab": 512, "hidden": 256, "ffn": 256, "kv_heads": 1, "linear_key_heads": 1, "linear_value_heads": 2}
+    shape = shapes.get(name)
+    synth.write_model(replace(shape, **narrow, heads=256 // shape.head_size), tmp_path / "deep.gguf")
+    decoded = logits(tmp_path / "deep.gguf")
+    assert decoded.non_finite == 0
+    assert np.fromfile(decoded.out, np.float32).std() == pytest.approx(layout.LOGIT_STD, rel=0.15)
