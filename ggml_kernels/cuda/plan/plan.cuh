@@ -21,8 +21,6 @@ struct ggml_cuda_fusion {
     // Whether the kernel is right although an output overlaps an input. By default it never is.
     std::function<bool(const ggml_tensor * output, const ggml_tensor * input)> may_alias;
 
-    bool holds_next_launch = false; // has no effect
-
     std::function<void(ggml_backend_cuda_context & ctx)> launch;
 };
 
