@@ -51,12 +51,12 @@ def _fwht_after_op(width: int, mirror: Mirror, rng: np.random.Generator) -> list
     return [mirror.fwht(mirror.scale(mirror.input(values), 2.0))]
 
 
-def matvec(*, strict: bool = False, small: bool = False, longest: int = LONGEST_ROW) -> Cases:
+def matvec(*, strict: bool = False, small: bool = False, longest: int = LONGEST_ROW, seed: int = 0) -> Cases:
     """Random row lengths and row counts in each format, for 1 to 8 columns. `small` suits an emulated GPU."""
-    rng = np.random.default_rng(0)
+    rng = np.random.default_rng(seed)
     most_weights = 2 * longest if small else 4e6
     # One column is what a model mostly runs, and has kernels of its own.
-    column_counts = [1, *range(1, MATVEC_COLUMNS + 1)] if small else [1, 1, *range(1, MATVEC_COLUMNS + 1)] * 2
+    column_counts = [1] * (1 if small else 4) + list(range(1, MATVEC_COLUMNS + 1))
     for type_name, columns in itertools.product(FORMATS, column_counts):
         block = writer.block_size(type_name)
         width = block * int(np.exp(rng.uniform(0, np.log(max(2, longest / block)))))

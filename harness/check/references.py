@@ -22,8 +22,8 @@ from harness.measure.programs import python_path
 from harness.source.series import Patch
 
 GROUPS = ("fwht", "matvec", "graphs")
-# The groups of the full check, by the first word of their rows. The pin fails some of their cases.
-HARD_GROUPS = {"extremes": "numpy", "rope": "numpy", "hazards": "cpu", "fusions": "cpu"}
+# The groups of the full check, by the first word of their rows. The pin fails some cases of the first four.
+HARD_GROUPS = {"fusions": "cpu", "hazards": "cpu", "extremes": "numpy", "rope": "numpy", "more-matvec": "numpy"}
 
 _AMPERE = 80  # Earlier GPUs keep upstream's mat-vec and attention.
 
@@ -96,6 +96,7 @@ def _cases(group: str, width: int, *, strict: bool, on_cpu: bool) -> Cases:
     groups = {
         "fwht": cases.fwht(width),
         "matvec": cases.matvec(strict=strict, small=on_cpu, longest=longest),
+        "more-matvec": cases.matvec(strict=strict, small=on_cpu, longest=longest, seed=1),
         "graphs": cases.graphs(),
         "extremes": extremes.cases(strict=strict, small=on_cpu),
         "rope": rope.cases(),

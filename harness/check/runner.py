@@ -38,11 +38,10 @@ def run(
     models = plan.load()
 
     with tempfile.TemporaryDirectory() as scratch, Pool(rows) as pool:
-        # The long ones start first, so that the short ones fill in around them.
-        references.add(pool, both, patches)
-        backend_ops.add(pool, patches, both)
         if level == "full":
-            references.add_hard(pool, both)
+            references.add_hard(pool, both)  # These take longest.
+        backend_ops.add(pool, patches, both)
+        references.add(pool, both, patches)
         if level == "full" and build.cuda:
             upstream_tests.add(pool, models.threaded, contest.patched, contest.pin)
         if sanitizer_program:
