@@ -1,76 +1,185 @@
 #pragma once
 
-// The shape of a launch of the 2-bit mat-vec. The choices were measured on an H100.
+// The shape of a launch of the mat-vec, from the device's properties. The constants were measured on an H100.
 
+#include "ggml-cuda/device/features.cuh"
 #include "matvec-kernel.cuh"
 
-// For each SM. This keeps the memory busy; with twice as much a 28 MB matrix takes 15% longer.
-static constexpr int MATVEC_BYTES_IN_FLIGHT = 32*1024;
+#include <vector>
 
-// The look-ahead takes about four fifths of the bandwidth, and at most 20 of the 50 MB of L2.
-static constexpr int MATVEC_LOOKAHEAD_BYTES  = 1024*1024; // a round
-static constexpr int MATVEC_LOOKAHEAD_CYCLES = 850;       // a round
-static constexpr int MATVEC_LOOKAHEAD_ROUNDS = 20;
+// The shares of L2 that a launch prefetches for the next one. More than this evicts what has yet to be read, or holds up the small kernels.
+static constexpr int MATVEC_EARLY_L2_SHARE = 6;
+static constexpr int MATVEC_LATE_L2_SHARE  = 14;
 
-// On Hopper two blocks and one of the small kernels fit in an SM. Every launch asks for the same, so that any block can take the place of any other.
-static size_t matvec_shared_budget(const ggml_cuda_device_info::cuda_device_info & device) {
-    return std::min<size_t>(device.smpbo - 1024, 108*1024);
+// Beyond this many warps an SM issues no more instructions a cycle, and has no registers left for a small kernel.
+static constexpr int MATVEC_FULL_WARPS = 16;
+
+// With dependent launch, some is left to the small kernel that runs beside a block.
+static int matvec_shared_budget(const ggml_cuda_features & device) {
+    return device.shared_per_block - (device.dependent_launch ? device.shared_per_block/8 : 0);
 }
 
-// Completes args, which has the matrices and the number of columns.
-static ggml_cuda_kernel_launch_params matvec_configure(matvec_args & args, const ggml_type type, const ggml_cuda_device_info::cuda_device_info & device) {
-    const auto div_up = [](const int a, const int b) { return (a + b - 1) / b; };
-
-    const size_t nbytes_shared = matvec_shared_budget(device);
-    const int    blocks_per_sm = args.ncols == 1 && 2*nbytes_shared < device.smpbo ? 2 : 1;
-
-    // A grid that left half of the places free would get two blocks on some SMs and none on others.
-    args.rows_per_block = GGML_PAD(std::max(MATVEC_TILE_ROWS, div_up(args.rows, blocks_per_sm*device.nsm)), 2);
-
-    // Four warps a tile have a thread for each result of eight columns.
-    const int row_chunks = div_up(args.row_bytes, matvec_chunk_bytes(type));
-    args.steps  = div_up(row_chunks, MATVEC_MAX_WARPS);
-    args.slices = std::max(4, div_up(row_chunks, args.steps));
-
-    const int tiles   = 2*args.slices <= MATVEC_MAX_WARPS && args.rows_per_block > MATVEC_TILE_ROWS ? 2 : 1;
-    const int threads = tiles*args.slices*WARP_SIZE;
-    args.stage_rows = tiles*MATVEC_TILE_ROWS;
-    args.batch_rows = threads/args.ncols/args.stage_rows*args.stage_rows;
-
-    // A row that is not aligned brings up to 14 bytes along, and a lane may read two words too many.
-    // An odd multiple of 16 bytes keeps the rows of a tile on distinct banks.
-    const int step_bytes = args.slices*matvec_chunk_bytes(type);
-    args.aligned         &= args.steps == 1 || step_bytes % 16 == 0;
-    args.stride_stage_row = GGML_PAD(step_bytes + (args.aligned ? 0 : 14) + 8, 16) | 16;
-
-    args.stages = std::min<int>(MATVEC_MAX_STAGES, (nbytes_shared - args.slices*threads*sizeof(float)) / (args.stage_rows*args.stride_stage_row));
-
-    const int sm_bytes = blocks_per_sm*std::min(args.stage_rows, args.rows_per_block)*step_bytes;
-    args.in_flight     = std::min(args.stages, div_up(MATVEC_BYTES_IN_FLIGHT, sm_bytes));
-
-    return {dim3(div_up(args.rows, args.rows_per_block)), dim3(WARP_SIZE, tiles*args.slices + 1), nbytes_shared, nullptr};
+// Whether a block has room to quantize a column of this many values.
+static bool matvec_can_quantize(const int64_t ne0, const ggml_cuda_features & device) {
+    return ggml_cuda_q8_columns(GGML_CUDA_Q8_PLANAR, ne0).stride <= matvec_shared_budget(device)/3;
 }
 
-// Plans the prefetch of these weights by a launch of n_blocks blocks.
-static matvec_lookahead matvec_configure_lookahead(const ggml_cuda_tensors & weights, const int n_blocks, const int cc) {
-    // The pace is that of Hopper's memory, and would flood a slower one.
-    if (cc != GGML_CUDA_CC_HOPPER) {
+static int matvec_ceil_div(const int a, const int b) {
+    return (a + b - 1) / b;
+}
+
+static int matvec_row_bytes(const matvec_matrix & m, const int ne0) {
+    const quant_layout format = quant_layout_of((ggml_type) m.type);
+    return ne0/format.block_weights*format.block_bytes;
+}
+
+static matvec_stage matvec_stage_of(const matvec_matrix & m, const int ncols) {
+    const quant_layout format = quant_layout_of((ggml_type) m.type);
+    return {matvec_row_bytes(m, MATVEC_CHUNK), quant_alignment(m.aligned ? format.load_bytes : format.block_bytes), ncols == 1};
+}
+
+// Shares the SMs out among the matrices. Returns the number of blocks.
+static int matvec_configure_blocks(matvec_args & args, const int nsm) {
+    const int n = args.gated ? 1 : args.n_matrices;
+
+    // Siblings are small, so a block's time follows its turns, and their work as much as their bytes.
+    int        shares[MATVEC_MAX_MATRICES] = {n == 1 ? nsm : 1, 1, 1, 1};
+    const auto time = [&](const int i) {
+        const matvec_matrix & m = args.matrices[i];
+        return (int64_t) GGML_PAD(matvec_ceil_div(m.rows, shares[i]), 2*MATVEC_TILE_ROWS)*(matvec_row_bytes(m, MATVEC_CHUNK) + MATVEC_CHUNK/2);
+    };
+
+    int64_t times[MATVEC_MAX_MATRICES] = {};
+    for (int i = 0; i < n; ++i) {
+        times[i] = time(i);
+    }
+    for (int given = n; n > 1 && given < nsm; ++given) {
+        const int busiest = std::max_element(times, times + n) - times;
+        ++shares[busiest];
+        times[busiest] = time(busiest);
+    }
+
+    int blocks = 0;
+    for (int i = 0; i < n; ++i) {
+        matvec_matrix & m = args.matrices[i];
+        m.first_block = blocks;
+        m.block_rows  = std::max(MATVEC_TILE_ROWS, matvec_ceil_div(m.rows, shares[i]));
+        blocks       += matvec_ceil_div(m.rows, m.block_rows);
+    }
+    return blocks;
+}
+
+// How a block goes through its rows.
+struct matvec_shape {
+    int   k_warps    = 0;
+    int   row_warps  = 0;
+    int   batch_rows = 0;
+    int   turns      = 0;        // of the busiest warp's loop
+    float time       = INFINITY; // the same with the cost of each run and batch
+};
+
+static matvec_shape matvec_shape_of(const matvec_args & args, const int block_rows, const int stage_rows, const int max_sums_bytes, const int max_warps, const int steps) {
+    matvec_shape shape;
+    shape.k_warps   = matvec_ceil_div(matvec_ceil_div(args.ne0, MATVEC_CHUNK), steps);
+    shape.row_warps = std::min(max_warps/(shape.k_warps << args.gated), matvec_ceil_div(block_rows, stage_rows));
+    if (shape.row_warps == 0) {
         return {};
     }
 
-    size_t total = 0;
-    for (const ggml_tensor * w : weights) {
-        total += ggml_nbytes(w);
-    }
-    const size_t all_rounds = total/MATVEC_LOOKAHEAD_BYTES + 1;
+    // A batch has a thread for each slot, and if it can a stage for each warp.
+    const int turn_rows = shape.row_warps*stage_rows;
+    const int row_bytes = args.ncols*GGML_PAD(shape.k_warps, 4)*sizeof(float) << args.gated;
+    const int max_rows  = std::min(shape.k_warps*shape.row_warps*WARP_SIZE, max_sums_bytes/row_bytes);
+    shape.batch_rows = block_rows <= max_rows ? block_rows : max_rows >= turn_rows ? max_rows/turn_rows*turn_rows : max_rows;
 
-    matvec_lookahead next = {};
-    next.rounds   = weights.empty() ? 0 : std::min<size_t>(all_rounds, MATVEC_LOOKAHEAD_ROUNDS);
-    next.interval = MATVEC_LOOKAHEAD_CYCLES;
-    for (size_t i = 0; i < weights.size(); ++i) {
-        next.x[i]     = (const char *) weights[i]->data;
-        next.slice[i] = std::min<size_t>(ggml_nbytes(weights[i])/n_blocks, INT_MAX)/16*16;
-        next.piece[i] = next.slice[i]/all_rounds/16*16;
+    const int batches = matvec_ceil_div(block_rows, shape.batch_rows);
+    shape.turns = steps*((batches - 1)*matvec_ceil_div(shape.batch_rows, turn_rows) + matvec_ceil_div(block_rows - (batches - 1)*shape.batch_rows, turn_rows));
+    shape.time  = (shape.turns + 0.5f*batches*(steps + 1)) * std::max(1.0f, (shape.k_warps*shape.row_warps << args.gated)/(float) MATVEC_FULL_WARPS);
+    return shape;
+}
+
+// Returns the bytes of shared memory.
+static int matvec_configure_block(matvec_args & args, const matvec_shape & shape, const int stage_bytes) {
+    const int warps = shape.k_warps*shape.row_warps << args.gated;
+
+    args.row_warps  = shape.row_warps;
+    args.batch_rows = shape.batch_rows;
+    args.slots      = shape.batch_rows << args.gated;
+    args.k_padded   = GGML_PAD(shape.k_warps, 4);
+
+    args.sums_offset        = warps*matvec_stages(args.ncols == 1)*stage_bytes + MATVEC_SQUARES*sizeof(float);
+    args.activations_offset = args.sums_offset + args.ncols*args.slots*args.k_padded*sizeof(float);
+    return args.activations_offset + (args.ncols > 1 ? warps*GGML_PAD(args.ncols, 2)*4*sizeof(matvec_staged_slice) : args.floats.x ? args.y.stride : 0);
+}
+
+struct matvec_weights {
+    const char * x;
+    size_t       nbytes;
+};
+
+static void matvec_configure_lookahead(matvec_args & args, const std::vector<matvec_weights> & next, const size_t l2_bytes, const int blocks, const bool rings_hold_all) {
+    size_t total = 0;
+    for (const matvec_weights & w : next) {
+        total += w.nbytes;
     }
-    return next;
+    const size_t early = rings_hold_all ? l2_bytes/MATVEC_EARLY_L2_SHARE : 0;
+    const size_t late  = early + l2_bytes/MATVEC_LATE_L2_SHARE;
+
+    for (size_t i = 0; i < next.size(); ++i) {
+        const int  part  = std::min<size_t>(next[i].nbytes/blocks, INT_MAX)/16*16;
+        const auto share = [&](const size_t nbytes) { return (int) (part*std::min(nbytes, total)/total/16*16); };
+        args.next[i] = {next[i].x, part, share(early), share(late)};
+    }
+}
+
+// The range that holds the launch's weights, as far as the device can mark one. Siblings lie near each other in a model's buffer.
+static matvec_weights matvec_window(const matvec_args & args, const ggml_cuda_features & device) {
+    const auto of = [&](const int i) { return matvec_weights{args.matrices[i].x, (size_t) args.matrices[i].rows*args.matrices[i].stride_x}; };
+
+    matvec_weights window = of(0);
+    for (int i = 1; i < args.n_matrices; ++i) {
+        const char * begin = std::min(window.x, of(i).x);
+        const char * end   = std::max(window.x + window.nbytes, of(i).x + of(i).nbytes);
+        if ((size_t) (end - begin) <= device.window_bytes) {
+            window = {begin, (size_t) (end - begin)};
+        } else if (of(i).nbytes > window.nbytes) {
+            window = of(i);
+        }
+    }
+    return {window.x, args.constant_weights ? std::min(window.nbytes, device.window_bytes) : 0};
+}
+
+// Completes args, which has the matrices, the input and its size.
+static ggml_cuda_kernel_launch_params matvec_configure(matvec_args & args, const std::vector<matvec_weights> & next, const ggml_cuda_features & device, cudaStream_t stream) {
+    const int blocks = matvec_configure_blocks(args, device.nsm);
+    const int chunks = matvec_ceil_div(args.ne0, MATVEC_CHUNK);
+
+    int block_rows  = 0;
+    int stage_rows  = 0;
+    int stage_bytes = 0;
+    for (int i = 0; i < args.n_matrices; ++i) {
+        matvec_matrix &       m     = args.matrices[i];
+        const matvec_matrix & other = args.matrices[args.gated ? 1 - i : i];
+
+        m.aligned   = quant_alignment((uintptr_t) m.x | (uintptr_t) other.x | m.stride_x) >= quant_alignment(quant_layout_of((ggml_type) m.type).load_bytes);
+        block_rows  = std::max(block_rows,  m.block_rows);
+        stage_rows  = std::max(stage_rows,  matvec_stage_of(m, args.ncols).rows());
+        stage_bytes = std::max(stage_bytes, matvec_stage_of(m, args.ncols).nbytes());
+    }
+
+    // The quickest shape of as many warps as shared memory has room for.
+    for (int max_warps = matvec_max_warps(args.ncols == 1); ; --max_warps) {
+        GGML_ASSERT(max_warps >= 2);
+
+        matvec_shape best;
+        for (int steps = matvec_ceil_div(chunks, max_warps); steps <= std::min(chunks, 4*matvec_ceil_div(chunks, max_warps)); ++steps) {
+            const matvec_shape shape = matvec_shape_of(args, block_rows, stage_rows, matvec_shared_budget(device)/6, max_warps, steps);
+            best = shape.time < best.time ? shape : best;
+        }
+
+        if (const int nbytes = matvec_configure_block(args, best, stage_bytes); nbytes <= matvec_shared_budget(device)) {
+            matvec_configure_lookahead(args, next, device.dependent_launch ? device.l2_bytes : 0, blocks, best.turns <= matvec_stages(args.ncols == 1));
+            return {dim3(blocks), dim3(WARP_SIZE, best.k_warps, best.row_warps << args.gated), nbytes, stream};
+        }
+    }
 }

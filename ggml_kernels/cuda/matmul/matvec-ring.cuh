@@ -1,94 +1,138 @@
 #pragma once
 
-// A ring of stages in shared memory. One warp fills a stage with rows from global memory, and the others release it.
-// Each of the two events is an mbarrier, which needs Ampere. From Hopper on a row is one bulk copy.
+// Each warp streams its own weights through its own ring of stages in shared memory, so the main loop has no barrier.
+// The loads run a whole ring ahead of the products, from one run into the next.
 
-#include "ggml-cuda/common.cuh"
-#include "ggml-cuda/cp-async.cuh"
+#include "ggml-cuda/device/copy-async.cuh"
+#include "ggml-cuda/device/prefetch.cuh"
+#include "matvec-schedule.cuh"
 
 #ifdef AMPERE_MMA_AVAILABLE
 
-// A stage, and whether the ring has gone round an odd number of times.
-struct matvec_ring_cursor {
-    int stage  = 0;
-    int parity = 0;
+template <bool one_column, typename format, int align>
+struct matvec_ring {
+    static constexpr int chunk_bytes = MATVEC_CHUNK/format::block_weights*format::block_bytes;
+    static constexpr int tiles       = matvec_stage{chunk_bytes, align, one_column}.tiles();
+    static constexpr int stage_rows  = matvec_stage{chunk_bytes, align, one_column}.rows();
+    static constexpr int stride      = matvec_stage{chunk_bytes, align, one_column}.stride();
+    static constexpr int stage_bytes = matvec_stage{chunk_bytes, align, one_column}.nbytes();
+    static constexpr int max_skew    = matvec_stage{chunk_bytes, align, one_column}.max_skew();
+    static constexpr int stages      = matvec_stages(one_column);
 
-    __device__ __forceinline__ void advance(const int stages) {
-        if (++stage == stages) {
-            stage   = 0;
-            parity ^= 1;
+    // Whether rows that are 8 apart always have the same skew.
+    static constexpr bool steady = align >= 4;
+
+    static_assert(stages <= 2, "the stages take turns");
+
+    const char * x;
+    int          stride_x;
+    int          g;
+    int          piece;      // the four lanes of a row take 64 bytes at a time
+    char *       row;        // the lane's, in the first stage
+    int          oldest = 0; // the offset of the stage that is read next, and then filled again
+
+    // What is loaded next.
+    int          batch; // its first row
+    int          chunk;
+    int          span;  // from the lane's row to the end of the batch
+    const char * src;   // the lane's first piece
+    int          end;   // of the row, from there
+
+    __device__ __forceinline__ matvec_ring(const matvec_args & args, const matvec_role & role, const char * x, const int stride_x, char * data, const uint32_t lane) :
+            x(x), stride_x(stride_x), g(lane/4), piece(lane % 4*16), row(data + g*stride), batch(role.row_begin), chunk(threadIdx.y) {
+        start_run(args, role);
+    }
+
+    __device__ __forceinline__ int first_row(const matvec_role & role, const int batch) const {
+        return batch + role.row_warp*stage_rows + g;
+    }
+
+    __device__ __forceinline__ const char * address(const int row, const int chunk) const {
+        return x + (int64_t) row*stride_x + chunk*chunk_bytes;
+    }
+
+    __device__ __forceinline__ int skew(const int row, const int chunk) const {
+        return max_skew == 0 ? 0 : (uintptr_t) address(row, chunk) % 32;
+    }
+
+    // The lane's row of the first tile, less its skew.
+    __device__ __forceinline__ const char * acquire() const {
+        cp_async_wait_group<stages - 1>();
+        ggml_cuda_syncwarp();
+        return row + oldest;
+    }
+
+    // Starts the next copy, to the stage that all lanes have just read.
+    __device__ __forceinline__ void refill(const matvec_args & args, const matvec_role & role) {
+        constexpr int whole = chunk_bytes/64*64; // what every lane loads of a whole chunk
+
+        ggml_cuda_syncwarp();
+#pragma unroll
+        for (int tile = 0; tile < tiles; ++tile) {
+            if (!steady) {
+                locate(args, min(batch + args.batch_rows, role.row_end) - span + tile*MATVEC_TILE_ROWS);
+            }
+            char *       to   = row + oldest + piece + tile*MATVEC_TILE_ROWS*stride;
+            const char * from = steady ? src + tile*MATVEC_TILE_ROWS*stride_x : src;
+
+            if (span > tile*MATVEC_TILE_ROWS) {
+                if (end > whole - 64) {
+#pragma unroll
+                    for (int i = 0; i < max_skew + chunk_bytes; i += 64) {
+                        if (i < whole || i < end) {
+                            ggml_cuda_copy_async(to + i, from + i);
+                        }
+                    }
+                } else {
+#pragma unroll 1
+                    for (int i = 0; i < end; i += 64) {
+                        ggml_cuda_copy_async(to + i, from + i);
+                    }
+                }
+            }
+        }
+        cp_async_commit_group();
+        oldest = (stages - 1)*stage_bytes - oldest;
+
+        span -= args.row_warps*stage_rows;
+        src  += (int64_t) (args.row_warps*stage_rows)*stride_x;
+        if (span + g <= 0) {
+            // A warp that has no rows in a run has none in any later one.
+            chunk += blockDim.y;
+            if (chunk*MATVEC_CHUNK >= args.ne0) {
+                chunk  = threadIdx.y;
+                batch += args.batch_rows;
+            }
+            start_run(args, role);
         }
     }
 
-    __device__ __forceinline__ matvec_ring_cursor previous(const int stages) const {
-        return stage > 0 ? matvec_ring_cursor{stage - 1, parity} : matvec_ring_cursor{stages - 1, parity ^ 1};
+private:
+    __device__ __forceinline__ void start_run(const matvec_args & args, const matvec_role & role) {
+        span = min(batch + args.batch_rows, role.row_end) - first_row(role, batch);
+        locate(args, first_row(role, batch));
+    }
+
+    __device__ __forceinline__ void locate(const matvec_args & args, const int row) {
+        const uint32_t weights = min(MATVEC_CHUNK, args.ne0 - chunk*MATVEC_CHUNK);
+
+        src = address(row, chunk) + (piece - skew(row, chunk));
+        end = weights/format::block_weights*format::block_bytes - (piece - skew(row, chunk));
     }
 };
 
-static __device__ __forceinline__ void matvec_ring_init(uint64_t * barrier, const int arrivals) {
-    asm volatile("mbarrier.init.shared.b64 [%0], %1;" :: "r"(ggml_cuda_cvta_generic_to_shared(barrier)), "r"(arrivals) : "memory");
-}
-
-// Makes new barriers visible to the bulk copies.
-static __device__ __forceinline__ void matvec_ring_publish() {
-#if __CUDA_ARCH__ >= GGML_CUDA_CC_HOPPER
-    asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
-#endif // __CUDA_ARCH__ >= GGML_CUDA_CC_HOPPER
-}
-
-static __device__ __forceinline__ void matvec_ring_arrive(uint64_t * barrier) {
-    asm volatile("{ .reg .b64 state; mbarrier.arrive.shared.b64 state, [%0]; }" :: "r"(ggml_cuda_cvta_generic_to_shared(barrier)) : "memory");
-}
-
-// Each lane names one row, or none with nbytes == 0, and arrives once. Addresses and sizes are multiples of 16.
-static __device__ __forceinline__ void matvec_ring_fill(uint64_t * barrier, char * dst, const char * src, const int nbytes) {
-    const unsigned int b = ggml_cuda_cvta_generic_to_shared(barrier);
-    const unsigned int d = ggml_cuda_cvta_generic_to_shared(dst);
-
-#if __CUDA_ARCH__ >= GGML_CUDA_CC_HOPPER
-    // Weights are read once a token, so they should leave L2 before the activations and the recurrent state do.
-    uint64_t policy;
-    asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
-
-    asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" :: "r"(b), "r"(nbytes) : "memory");
-    if (nbytes > 0) {
-        asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], %4;"
-            :: "r"(d), "l"(src), "r"(nbytes), "r"(b), "l"(policy) : "memory");
+// Prefetches weights of the next launch into L2, so that memory stays busy between the two. The last warp does it, a matrix a lane.
+static __device__ __forceinline__ void matvec_look_ahead(const matvec_args & args, const bool early) {
+    if (threadIdx.y + 1 < blockDim.y || threadIdx.z + 1 < blockDim.z || threadIdx.x >= MATVEC_MAX_MATRICES) {
+        return;
     }
-#else
-    for (int row = 0; row < WARP_SIZE; ++row) {
-        const unsigned int row_dst    = __shfl_sync(0xFFFFFFFF, d, row);
-        const char *       row_src    = (const char *) __shfl_sync(0xFFFFFFFF, (unsigned long long) src, row);
-        const int          row_nbytes = __shfl_sync(0xFFFFFFFF, nbytes, row);
-        for (int i = 16*threadIdx.x; i < row_nbytes; i += 16*WARP_SIZE) {
-            cp_async_cg_16<128>(row_dst + i, row_src + i);
-        }
+    const matvec_lookahead next = args.next[threadIdx.x];
+
+    const int first = early ? 0 : next.early;
+    const int end   = early ? next.early : next.late;
+    if (first < end) {
+        ggml_cuda_prefetch_bulk(next.x + (int64_t) blockIdx.x*next.part + first, end - first);
     }
-    asm volatile("cp.async.mbarrier.arrive.shared.b64 [%0];" :: "r"(b) : "memory");
-    matvec_ring_arrive(barrier);
-#endif // __CUDA_ARCH__ >= GGML_CUDA_CC_HOPPER
-}
-
-#define MATVEC_RING_POLL(kind, done, barrier, parity)                                                       \
-    asm volatile("{ .reg .pred p; mbarrier." kind ".parity.shared.b64 p, [%1], %2; selp.b32 %0, 1, 0, p; }" \
-        : "=r"(done) : "r"(ggml_cuda_cvta_generic_to_shared(barrier)), "r"(parity) : "memory")
-
-// Whether phase 0, 2, 4... of this barrier has passed with parity 0, or one of the others with parity 1.
-static __device__ __forceinline__ bool matvec_ring_test(uint64_t * barrier, const int parity) {
-    int done;
-    MATVEC_RING_POLL("test_wait", done, barrier, parity);
-    return done;
-}
-
-static __device__ __forceinline__ void matvec_ring_wait(uint64_t * barrier, const int parity) {
-    int done;
-    do {
-#if __CUDA_ARCH__ >= GGML_CUDA_CC_HOPPER
-        MATVEC_RING_POLL("try_wait", done, barrier, parity);
-#else
-        done = matvec_ring_test(barrier, parity);
-#endif // __CUDA_ARCH__ >= GGML_CUDA_CC_HOPPER
-    } while (!done);
 }
 
 #endif // AMPERE_MMA_AVAILABLE

@@ -1,43 +1,20 @@
 #include "matvec.cuh"
 
-#include "matvec-config.cuh"
 #include "ggml-cuda/device/launch.cuh"
+#include "ggml-cuda/device/read-once.cuh"
 #include "ggml-cuda/device/toggle.cuh"
+#include "matvec-config.cuh"
 
 #include <memory>
 #include <utility>
-
-template <typename dot>
-MATVEC_LAUNCH_BOUNDS(dot)
-static __global__ void matvec_2bit(const matvec_args args) {
-    matvec_block<dot, 1>(args);
-}
-
-template <typename dot>
-struct matvec_kernels {
-    static constexpr matvec_kernel kernel = matvec_2bit<dot>;
-};
-
-static constexpr int MATVEC_QUANTIZE_THREADS = MATRIX_ROW_PADDING/4;
-
-// For an input that no earlier launch has quantized.
-__launch_bounds__(MATVEC_QUANTIZE_THREADS)
-static __global__ void matvec_quantize(const float * x, const int ne0, const int64_t s1, const ggml_cuda_q8_columns y) {
-    const int i = 4*(blockIdx.x*MATVEC_QUANTIZE_THREADS + threadIdx.x);
-    x += blockIdx.y*s1 + i;
-
-    ggml_cuda_pdl_lc();
-    ggml_cuda_pdl_sync();
-    ggml_cuda_q8_store(i < ne0 ? make_float4(x[0], x[1], x[2], x[3]) : make_float4(0.0f, 0.0f, 0.0f, 0.0f), y, blockIdx.y, i);
-}
 
 bool ggml_cuda_matvec_takes_weights(const ggml_tensor * node, const int cc) {
     if (node->op != GGML_OP_MUL_MAT) {
         return false;
     }
     const ggml_tensor * x = node->src[0];
-    return (x->type == GGML_TYPE_Q2_0 || x->type == GGML_TYPE_Q1_0) && ggml_is_matrix(x) && ggml_is_contiguous_rows(x) &&
-           x->ne[0] <= (1 << 24) && x->ne[1] <= INT_MAX/(2*MATVEC_MAX_MATRICES) &&
+    return quant_layout_of(x->type).block_bytes > 0 && ggml_is_matrix(x) && ggml_is_contiguous_rows(x) &&
+           x->ne[0] > 0 && x->ne[0] <= (1 << 24) && x->nb[1] <= INT_MAX/(2*MATVEC_TILE_ROWS) && x->ne[1] <= INT_MAX/2 &&
            node->src[1]->type == GGML_TYPE_F32 && node->type == GGML_TYPE_F32 && ampere_mma_available(cc);
 }
 
@@ -46,10 +23,12 @@ std::optional<ggml_cuda_matvec_product> ggml_cuda_matvec_find(const ggml_cuda_pl
         return std::nullopt;
     }
     const ggml_tensor * dst = plan.node(i);
+    const ggml_tensor * x   = dst->src[0];
     const ggml_tensor * y   = dst->src[1];
 
     const bool even_columns = ggml_is_contiguous(y) || (ggml_is_matrix(y) && ggml_is_contiguous_rows(y));
-    if (ggml_nrows(y) > MATVEC_MAX_COLS || !even_columns || !ggml_is_contiguous(dst)) {
+    const bool whole_blocks = quant_alignment((uintptr_t) x->data | x->nb[1]) >= quant_alignment(x->nb[0]);
+    if (ggml_nrows(y) > MATVEC_MAX_COLS || !even_columns || !whole_blocks || !ggml_is_contiguous(dst)) {
         return std::nullopt;
     }
 
@@ -66,9 +45,37 @@ std::optional<ggml_cuda_matvec_product> ggml_cuda_matvec_find(const ggml_cuda_pl
     return ggml_cuda_matvec_product{dst};
 }
 
+// What a launch with one column can read as floats: its input, or that of the RMS norm in front of it.
+struct matvec_source {
+    const ggml_tensor * x;
+    const ggml_tensor * weight = nullptr;
+    const ggml_tensor * norm   = nullptr;
+
+    bool is_readable() const {
+        const auto is_vector = [&](const ggml_tensor * t) {
+            return ggml_cuda_is_packed_f32(t) && ggml_is_vector(t) && t->ne[0] == x->ne[0] && (uintptr_t) t->data % sizeof(float4) == 0;
+        };
+        return is_vector(x) && (!weight || is_vector(weight));
+    }
+};
+
+// The RMS norm, with or without a weight, whose result is t.
+static std::optional<matvec_source> matvec_norm_of(const ggml_tensor * t) {
+    const ggml_tensor * norm = t->op == GGML_OP_MUL ? t->src[0] : t;
+    if (norm->op != GGML_OP_RMS_NORM) {
+        return std::nullopt;
+    }
+    return matvec_source{norm->src[0], t != norm ? t->src[1] : nullptr, norm};
+}
+
+// Whether t is a sum that no mat-vec's epilogue can do. That takes a launch anyway, which may as well do the norm and quantize once.
+static bool matvec_is_loose_sum(const ggml_tensor * t) {
+    return t->op == GGML_OP_ADD && t->src[0]->op != GGML_OP_MUL_MAT && t->src[1]->op != GGML_OP_MUL_MAT;
+}
+
 // The weights of the mat-vecs that read the first input after y, near position i.
-static ggml_cuda_tensors matvec_next_weights(const ggml_cuda_plan & plan, const int i, const ggml_tensor * y) {
-    ggml_cuda_tensors weights;
+static std::vector<matvec_weights> matvec_next_weights(const ggml_cuda_plan & plan, const int i, const ggml_tensor * y) {
+    std::vector<matvec_weights> weights;
     const ggml_tensor * input = nullptr;
 
     for (int j = i + 1; j < std::min(plan.size(), i + plan.reach) && weights.size() < MATVEC_MAX_MATRICES; ++j) {
@@ -80,56 +87,83 @@ static ggml_cuda_tensors matvec_next_weights(const ggml_cuda_plan & plan, const 
             break;
         }
         input = node->src[1];
-        if (ggml_cuda_is_constant(node->src[0]) && (uintptr_t) node->src[0]->data % 16 == 0) {
-            weights.push_back(node->src[0]);
+        if (const ggml_tensor * x = node->src[0]; ggml_cuda_is_constant(x) && (uintptr_t) x->data % 16 == 0 && !ggml_is_empty(x)) {
+            weights.push_back({(const char *) x->data, ggml_nbytes(x)});
         }
     }
     return weights;
 }
 
-bool ggml_cuda_matvec_claim(ggml_cuda_plan & plan, const int i, const std::vector<ggml_cuda_matvec_product> & products, const ggml_tensor * glu,
-        const ggml_cuda_matvec_selector select) {
-    const ggml_tensor * x0 = products[0].mul_mat->src[0];
-    const ggml_tensor * y  = products[0].mul_mat->src[1];
+static matvec_args matvec_describe(const std::vector<ggml_cuda_matvec_product> & products, const ggml_tensor * glu) {
+    const ggml_tensor * y = products[0].mul_mat->src[1];
 
     matvec_args args = {};
+    args.ne0              = y->ne[0];
     args.ncols            = ggml_nrows(y);
-    args.row_bytes        = ggml_row_size(x0->type, x0->ne[0]);
-    args.aligned          = true;
+    args.y                = {GGML_CUDA_Q8_PLANAR, y->ne[0]};
     args.constant_weights = true;
 
-    ggml_cuda_fusion fusion;
-    for (size_t k = 0; k < products.size(); ++k) {
-        const auto & [mul_mat, add, bias] = products[k];
-        const ggml_tensor * x   = mul_mat->src[0];
-        const ggml_tensor * dst = glu ? glu : products[k].result();
+    for (const ggml_cuda_matvec_product & p : products) {
+        const ggml_tensor * x = p.mul_mat->src[0];
 
-        args.matrices[k] = {
-            (const char *) x->data, (float *) dst->data, bias ? (const float *) bias->data : nullptr,
-            (int64_t) x->nb[1], bias && !ggml_is_vector(bias) ? (int) x->ne[1] : 0, (int) x->ne[1],
-        };
-        args.rows             += x->ne[1];
-        args.aligned          &= (uintptr_t) x->data % 16 == 0 && x->nb[1] % 16 == 0;
+        matvec_matrix & m = args.matrices[args.n_matrices++];
+        m.x           = (const char *) x->data;
+        m.dst         = (float *) (glu ? glu : p.result())->data;
+        m.bias        = p.bias ? (const float *) p.bias->data : nullptr;
+        m.stride_x    = x->nb[1];
+        m.stride_bias = p.bias && !ggml_is_vector(p.bias) ? x->ne[1] : 0;
+        m.rows        = x->ne[1];
+        m.type        = x->type;
+
         args.constant_weights &= ggml_cuda_is_constant(x);
-
-        fusion.inputs.push_back(bias);
-        fusion.nodes.push_back(mul_mat);
-        if (add) {
-            fusion.nodes.push_back(add);
-        }
-        if (!glu) {
-            fusion.outputs.push_back(dst);
-        }
     }
     if (glu) {
         args.gated     = true;
         args.glu_op    = ggml_get_glu_op(glu);
         args.glu_limit = ggml_get_op_params_f32(glu, 3);
+    }
+    return args;
+}
+
+static bool matvec_claim_from(ggml_cuda_plan & plan, const int i, const std::vector<ggml_cuda_matvec_product> & products, const ggml_tensor * glu,
+        const matvec_source & source, const matvec_selector select) {
+    const ggml_tensor * y = products[0].mul_mat->src[1];
+
+    ggml_cuda_fusion fusion;
+    for (const ggml_cuda_matvec_product & p : products) {
+        fusion.inputs.push_back(p.bias);
+        fusion.nodes.push_back(p.mul_mat);
+        if (p.add) {
+            fusion.nodes.push_back(p.add);
+        }
+        if (!glu) {
+            fusion.outputs.push_back(p.result());
+        }
+    }
+    if (glu) {
         fusion.nodes.push_back(glu);
         fusion.outputs.push_back(glu);
     }
+    if (source.norm) {
+        fusion.inputs.insert(fusion.inputs.end(), {source.x, source.weight});
+        fusion.nodes.push_back(source.norm);
+        if (source.weight) {
+            fusion.nodes.push_back(y);
+        }
+    }
 
-    // The input is quantized before the launch. A result can replace its own residual, which only the thread that writes it reads.
+    // Some blocks write their results while others still read the floats.
+    const ggml_cuda_features & device = ggml_cuda_features_of(ggml_cuda_get_device());
+
+    const bool overwrites_source = std::any_of(fusion.outputs.begin(), fusion.outputs.end(), [&](const ggml_tensor * output) {
+        return ggml_cuda_overlap(output, source.x) || (source.weight && ggml_cuda_overlap(output, source.weight));
+    });
+    const bool reads_floats = source.is_readable() && matvec_can_quantize(y->ne[0], device) && !overwrites_source;
+    if (source.norm && !reads_floats) {
+        return false;
+    }
+
+    // Any other input is quantized before the launch. A result can replace its own residual, which only the thread that writes it reads.
     fusion.may_alias = [&](const ggml_tensor * output, const ggml_tensor * input) {
         return std::all_of(products.begin(), products.end(), [&](const ggml_cuda_matvec_product & p) {
             const bool in_place = output == p.add && input->data == output->data && ggml_are_same_shape(input, output);
@@ -137,36 +171,45 @@ bool ggml_cuda_matvec_claim(ggml_cuda_plan & plan, const int i, const std::vecto
         });
     };
 
-    ggml_cuda_kernel_launch_params params = matvec_configure(args, x0->type, plan.device());
-    const matvec_kernel            kernel = select(x0->type, args);
-
-    args.next = matvec_configure_lookahead(matvec_next_weights(plan, i, y), params.block_nums.x, plan.device().cc);
-
     // The input is shared only once the claim holds.
     const auto q8 = std::make_shared<ggml_cuda_q8_input *>();
-    fusion.launch = [=](ggml_backend_cuda_context & ctx) mutable {
-        args.y        = (*q8)->columns;
-        params.stream = ctx.stream();
-
-        if (!std::exchange((*q8)->ready, true)) {
-            const dim3 blocks(args.y.padded / MATRIX_ROW_PADDING, args.ncols);
-            ggml_cuda_share_sm(matvec_quantize);
-            ggml_cuda_kernel_launch(matvec_quantize, {blocks, dim3(MATVEC_QUANTIZE_THREADS), 0, params.stream},
-                (const float *) y->data, (int) y->ne[0], ggml_is_contiguous(y) ? y->ne[0] : (int64_t) (y->nb[1] / sizeof(float)), args.y);
+    fusion.launch = [=, &device, args = matvec_describe(products, glu), next = matvec_next_weights(plan, i, y)](ggml_backend_cuda_context & ctx) mutable {
+        if (reads_floats && !(*q8 && (*q8)->ready)) {
+            args.floats.x      = (const float *) source.x->data;
+            args.floats.weight = source.weight ? (const float *) source.weight->data : nullptr;
+            args.floats.eps    = source.norm ? ggml_get_op_params_f32(source.norm, 0) : 0.0f;
+            args.floats.norm   = source.norm != nullptr;
+        } else {
+            args.y = (*q8)->columns;
+            if (!std::exchange((*q8)->ready, true)) {
+                ggml_cuda_matvec_quantize(y, args.y, ctx.stream());
+            }
         }
-        ggml_cuda_share_sm(kernel, matvec_shared_budget(ggml_cuda_info().devices[ctx.device]));
-        ggml_cuda_kernel_launch(kernel, params, args);
+
+        const ggml_cuda_kernel_launch_params params = matvec_configure(args, next, device, ctx.stream());
+        const matvec_weights                 window = matvec_window(args, device);
+        const matvec_kernel                  kernel = select(args.ncols);
+        ggml_cuda_share_sm(kernel, matvec_shared_budget(device));
+        ggml_cuda_launch_reading_once(kernel, params, window.x, window.nbytes, args);
     };
 
     const int position = plan.claim(i, std::move(fusion));
-    if (position < 0) {
-        return false;
+    if (position >= 0 && !source.norm) {
+        *q8 = plan.share_q8(y, GGML_CUDA_Q8_PLANAR, position);
+        for (const ggml_cuda_matvec_product & p : products) {
+            (*q8)->readers.push_back(p.mul_mat);
+        }
     }
-    *q8 = plan.share_q8(y, GGML_CUDA_Q8_CRUMBS, position);
-    for (const ggml_cuda_matvec_product & p : products) {
-        (*q8)->readers.push_back(p.mul_mat);
-    }
-    return true;
+    return position >= 0;
+}
+
+bool ggml_cuda_matvec_claim(ggml_cuda_plan & plan, const int i, const std::vector<ggml_cuda_matvec_product> & products, const ggml_tensor * glu,
+        const matvec_selector select) {
+    const ggml_tensor * y = products[0].mul_mat->src[1];
+
+    const auto norm = matvec_norm_of(y);
+    return (norm && !matvec_is_loose_sum(norm->x) && matvec_claim_from(plan, i, products, glu, *norm, select)) ||
+           matvec_claim_from(plan, i, products, glu, {y}, select);
 }
 
 // The GLUs with two operands that ggml_cuda_op_glu_single computes.
@@ -204,16 +247,19 @@ static void matvec_match_gated(ggml_cuda_plan & plan, const int i) {
     }
     const auto gate = matvec_product_of(plan, glu->src[0], i);
     const auto up   = matvec_product_of(plan, glu->src[1], i);
-    if (gate && up && gate->mul_mat != up->mul_mat && gate->mul_mat->src[1] == up->mul_mat->src[1] &&
-            gate->mul_mat->src[0]->type == up->mul_mat->src[0]->type) {
-        ggml_cuda_matvec_claim(plan, i, {*up, *gate}, glu, matvec_select<matvec_kernels>);
+    if (!gate || !up || gate->mul_mat == up->mul_mat || gate->mul_mat->src[1] != up->mul_mat->src[1]) {
+        return;
+    }
+    // A block has one format. Any other pair runs as siblings.
+    if (const ggml_tensor * x = up->mul_mat->src[0]; gate->mul_mat->src[0]->type == x->type && gate->mul_mat->src[0]->nb[1] == x->nb[1]) {
+        ggml_cuda_matvec_claim(plan, i, {*up, *gate}, glu, ggml_cuda_matvec_rows_kernel);
     }
 }
 
 static void matvec_match(ggml_cuda_plan & plan, const int i) {
     for (const bool with_add : {true, false}) {
         const auto product = ggml_cuda_matvec_find(plan, i, with_add);
-        if (!product || ggml_cuda_matvec_claim(plan, i, {*product}, nullptr, matvec_select<matvec_kernels>)) {
+        if (!product || ggml_cuda_matvec_claim(plan, i, {*product}, nullptr, ggml_cuda_matvec_rows_kernel)) {
             return;
         }
     }

@@ -1,11 +1,7 @@
 #pragma once
 
 #include "ggml-cuda/plan/plan.cuh"
-
-struct matvec_args;
-
-using matvec_kernel             = void (*)(matvec_args args);
-using ggml_cuda_matvec_selector = matvec_kernel (*)(ggml_type type, const matvec_args & args);
+#include "matvec-rows.cuh"
 
 // A MUL_MAT, with the ADD of a bias or residual that follows it if there is one.
 struct ggml_cuda_matvec_product {
@@ -24,9 +20,9 @@ bool ggml_cuda_matvec_takes_weights(const ggml_tensor * node, int cc);
 // The product at position i, with its ADD if with_add, if it is free and the kernel takes it.
 std::optional<ggml_cuda_matvec_product> ggml_cuda_matvec_find(const ggml_cuda_plan & plan, int i, bool with_add);
 
-// Claims products of one type and one input for one launch of the kernel. With glu they are its up and gate operands.
+// Claims products of one input for one launch of the kernel. With glu they are its up and gate operands.
 bool ggml_cuda_matvec_claim(ggml_cuda_plan & plan, int i, const std::vector<ggml_cuda_matvec_product> & products, const ggml_tensor * glu,
-        ggml_cuda_matvec_selector select);
+        matvec_selector select);
 
 GGML_CUDA_PASS(ggml_cuda_matvec_gated_pass);
 GGML_CUDA_PASS(ggml_cuda_matvec_pass);

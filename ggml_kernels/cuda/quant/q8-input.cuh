@@ -1,18 +1,21 @@
 #pragma once
 
-// Activations quantized to 8 bits for the mat-vec kernels. Both layouts hold the values of quantize_q8_1.
+// Activations quantized to 8 bits for the mat-vec kernels, in blocks of 32 that share a step.
 
 #include "ggml-cuda/common.cuh"
 
+#include <cfloat>
+
 enum ggml_cuda_q8_layout {
     GGML_CUDA_Q8_BLOCKS, // block_q8_1, for mul_mat_vec_q
-    GGML_CUDA_Q8_CRUMBS, // ordered like the 2-bit codes of a Q2_0 word, for matvec_2bit
+    GGML_CUDA_Q8_PLANAR, // a column is its padded codes, then a ggml_cuda_q8_scale for each block
 };
 
-// A column in the crumb layout is its padded values, then one float2 for each 32 of them.
-// Within 32 values, byte 8*i + m is value 4*m + i: masking two words of codes with 0x03030303 << 2*i lines the two up.
-// The float2 is the scale over GGML_CUDA_Q8_CRUMB_GAIN, and the term that takes the -1 out of the codes.
-#define GGML_CUDA_Q8_CRUMB_GAIN 64 // the kernel moves each code to the top of its byte
+// Unlike those of block_q8_1, these cannot overflow.
+struct alignas(8) ggml_cuda_q8_scale {
+    float   step;
+    int16_t sums[2]; // of the codes of each half of the block
+};
 
 struct ggml_cuda_q8_columns {
     char *              data   = nullptr;
@@ -24,40 +27,53 @@ struct ggml_cuda_q8_columns {
 
     ggml_cuda_q8_columns(const ggml_cuda_q8_layout layout, const int64_t ne0) :
         layout(layout), padded(GGML_PAD(ne0, MATRIX_ROW_PADDING)),
-        stride(padded/QK8_1 * (layout == GGML_CUDA_Q8_BLOCKS ? sizeof(block_q8_1) : QK8_1 + sizeof(float2))) {}
+        stride(padded/QK8_1 * (layout == GGML_CUDA_Q8_BLOCKS ? sizeof(block_q8_1) : QK8_1 + sizeof(ggml_cuda_q8_scale))) {}
 };
+
+static __device__ __forceinline__ float ggml_cuda_q8_amax(const float4 v) {
+    return fmaxf(fmaxf(fabsf(v.x), fabsf(v.y)), fmaxf(fabsf(v.z), fabsf(v.w)));
+}
+
+// The codes of four values. A step that has no finite reciprocal gives zeros.
+static __device__ __forceinline__ uint32_t ggml_cuda_q8_codes(const float4 v, const float step) {
+    const float inverse = step < FLT_MIN ? 0.0f : 1.0f/step;
+
+    // Adding 1.5*2^23 rounds to an integer, and leaves it in the lowest byte.
+    const auto code = [&](const float x) { return __float_as_int(fmaf(x, inverse, 12582912.0f)); };
+    return __byte_perm(__byte_perm(code(v.x), code(v.y), 0x40), __byte_perm(code(v.z), code(v.w), 0x40), 0x5410);
+}
+
+static __device__ __forceinline__ int ggml_cuda_q8_sum(const uint32_t codes) {
+    return ggml_cuda_dp4a(codes, 0x01010101, 0);
+}
 
 // Quantizes values i to i + 3 of a column, with the seven neighboring lanes that hold the rest of their block.
 // All the lanes of a warp must call this. Values past the padding are dropped.
 static __device__ __forceinline__ void ggml_cuda_q8_store(const float4 v, const ggml_cuda_q8_columns & y, const int col, const uint32_t i) {
-    const float amax = warp_reduce_max<QK8_1/4>(fmaxf(fmaxf(fabsf(v.x), fabsf(v.y)), fmaxf(fabsf(v.z), fabsf(v.w))));
-    const float d    = amax / 127.0f;
+    const float    step  = warp_reduce_max<QK8_1/4>(ggml_cuda_q8_amax(v)) / 127.0f;
+    const uint32_t codes = ggml_cuda_q8_codes(v, step);
 
-    const auto  quantize = [&](const float x) { return amax == 0.0f ? 0.0f : roundf(x / d); };
-    const float4 q       = make_float4(quantize(v.x), quantize(v.y), quantize(v.z), quantize(v.w));
-    const float  sum     = warp_reduce_sum<QK8_1/4>((q.x + q.y) + (q.z + q.w));
+    int sum = ggml_cuda_q8_sum(codes);
+    sum += ggml_cuda_shfl_xor(sum, 1, WARP_SIZE);
+    sum += ggml_cuda_shfl_xor(sum, 2, WARP_SIZE);
+    const int other = ggml_cuda_shfl_xor(sum, 4, WARP_SIZE);
 
     if (i >= (uint32_t) y.padded) {
         return;
     }
-    int8_t * column = (int8_t *) y.data + (int64_t) col*y.stride;
+    char * column = y.data + (int64_t) col*y.stride;
 
     if (y.layout == GGML_CUDA_Q8_BLOCKS) {
         block_q8_1 * block = (block_q8_1 *) column + i/QK8_1;
-        *(char4 *) (block->qs + i%QK8_1) = make_char4((int) q.x, (int) q.y, (int) q.z, (int) q.w);
+        *(uint32_t *) (block->qs + i%QK8_1) = codes;
         if (i % QK8_1 == 0) {
-            block->ds = make_half2(d, d*sum);
+            block->ds = make_half2(step, step*(sum + other));
         }
         return;
     }
 
-    int8_t * qs = column + i/QK8_1*QK8_1 + i%QK8_1/4;
-    qs[0]  = (int) q.x;
-    qs[8]  = (int) q.y;
-    qs[16] = (int) q.z;
-    qs[24] = (int) q.w;
+    *(uint32_t *) (column + i) = codes;
     if (i % QK8_1 == 0) {
-        const float dh = __half2float(__float2half(d));
-        ((float2 *) (column + y.padded))[i/QK8_1] = make_float2(dh * (1.0f/GGML_CUDA_Q8_CRUMB_GAIN), -dh*sum);
+        ((ggml_cuda_q8_scale *) (column + y.padded))[i/QK8_1] = {step, {(int16_t) sum, (int16_t) other}};
     }
 }

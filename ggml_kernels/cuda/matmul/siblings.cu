@@ -1,26 +1,25 @@
-#include "matvec-siblings.cuh"
+#include "siblings.cuh"
 
 #include "matvec.cuh"
 #include "matvec-kernel.cuh"
 #include "ggml-cuda/device/toggle.cuh"
 
-// Mat-vecs that share an input, such as Q, K and V, as one list of rows.
-template <typename dot>
-MATVEC_LAUNCH_BOUNDS(dot)
-static __global__ void matvec_2bit_siblings(const matvec_args args) {
-    matvec_block<dot, MATVEC_MAX_MATRICES>(args);
+// Mat-vecs that share an input, such as Q, K and V.
+template <bool one_column>
+MATVEC_LAUNCH_BOUNDS(one_column)
+static __global__ void matvec_siblings(const matvec_args args) {
+    matvec_block<one_column, /*siblings =*/ true>(args);
 }
 
-template <typename dot>
-struct siblings_kernels {
-    static constexpr matvec_kernel kernel = matvec_2bit_siblings<dot>;
-};
+static matvec_kernel siblings_kernel(const int ncols) {
+    return ncols == 1 ? matvec_siblings<true> : matvec_siblings<false>;
+}
 
 static bool are_siblings(const ggml_tensor * a, const ggml_tensor * b, const int cc) {
-    return ggml_cuda_matvec_takes_weights(b, cc) && a->src[1] == b->src[1] && a->src[0]->type == b->src[0]->type;
+    return ggml_cuda_matvec_takes_weights(b, cc) && a->src[1] == b->src[1];
 }
 
-// The positions of the mat-vecs after node i that share its input and its type.
+// The positions of the mat-vecs after node i that share its input.
 static std::vector<int> siblings_after(const ggml_cuda_graph_query & graph, const int i, const int cc) {
     std::vector<int> found;
     for (const int j : graph.later_uses(graph.node(i)->src[1], i)) {
@@ -48,7 +47,7 @@ static void siblings_match(ggml_cuda_plan & plan, const int i) {
             }
         }
         for (; products.size() > 1; products.pop_back()) {
-            if (ggml_cuda_matvec_claim(plan, i, products, nullptr, matvec_select<siblings_kernels>)) {
+            if (ggml_cuda_matvec_claim(plan, i, products, nullptr, siblings_kernel)) {
                 return;
             }
         }

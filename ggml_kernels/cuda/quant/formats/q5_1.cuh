@@ -1,0 +1,12 @@
+#pragma once
+
+#include "ggml-cuda/quant/slice.cuh"
+
+// d and m, 32 fifth bits, then 32 nibbles.
+struct quant_q5_1 : quant_small_blocks<GGML_TYPE_Q5_1, block_q5_1, QK5_1> {
+    static constexpr bool has_minimum = true;
+
+    __device__ __forceinline__ uint32_t codes(const int j, const int w) const { return nibbles(at(j) + 8, w) | fifth_bits(at(j) + 4, w); }
+    __device__ __forceinline__ float    scale(const int g)              const { return bytes.f16(at(g)); }
+    __device__ __forceinline__ float    minimum(const int g)            const { return bytes.f16(at(g) + 2); }
+};
