@@ -19,6 +19,7 @@ alignas(16) thread_local char dynamic_shared[EMULATED_MAX_SHARED + emulated_memo
 
 #define SHARED_AS(type, name) extern thread_local type name[sizeof(dynamic_shared)/sizeof(type)] __attribute__((alias("dynamic_shared")))
 SHARED_AS(uint4,              attn_rings);
+SHARED_AS(uint4,              matvec_shared);
 SHARED_AS(float4,             fwht_shared);
 SHARED_AS(unsigned long long, top_k_entries);
 
@@ -55,7 +56,7 @@ static void thread_main() {
 
 static void resume(const int index) {
     current   = index;
-    threadIdx = dim3(index % blockDim.x, index/blockDim.x, 0);
+    threadIdx = dim3(index % blockDim.x, index/blockDim.x % blockDim.y, index/blockDim.x/blockDim.y);
     if (_setjmp(scheduler)) {
         return;
     }
@@ -95,7 +96,7 @@ const uint64_t * emulated_exchange(const uint64_t value) {
 // Runs a warp to its next barrier. Returns false if it has ended.
 static bool run_warp(const int first) {
     do {
-        for (int i = first; i < min<int>(first + EMULATED_WARP_SIZE, blockDim.x*blockDim.y); ++i) {
+        for (int i = first; i < min<int>(first + EMULATED_WARP_SIZE, blockDim.x*blockDim.y*blockDim.z); ++i) {
             resume(i);
             GGML_ASSERT(threads[i].state == threads[first].state && "the lanes of a warp parted at a shuffle or a barrier");
         }
@@ -106,7 +107,7 @@ static bool run_warp(const int first) {
 static void run_block(const size_t nbytes_shared) {
     static std::mt19937 rng;
 
-    const int n_threads = blockDim.x*blockDim.y;
+    const int n_threads = blockDim.x*blockDim.y*blockDim.z;
 
     emulated_memory::fill(dynamic_shared, nbytes_shared);
     memset(dynamic_shared, 0xff, nbytes_shared); // NaN, which a weight of zero does not hide
@@ -122,8 +123,8 @@ static void run_block(const size_t nbytes_shared) {
 }
 
 void emulated_launch(const ggml_cuda_kernel_launch_params & params, const std::function<void()> & thread) {
-    const int n_threads = params.block.x*params.block.y;
-    GGML_ASSERT(n_threads > 0 && n_threads <= MAX_THREADS && params.block.z == 1);
+    const int n_threads = params.block.x*params.block.y*params.block.z;
+    GGML_ASSERT(n_threads > 0 && n_threads <= MAX_THREADS && params.block.z <= 64);
     GGML_ASSERT(params.grid.x > 0 && params.grid.x <= INT_MAX && params.grid.y > 0 && params.grid.y <= UINT16_MAX && params.grid.z == 1);
     GGML_ASSERT(params.nbytes_shared <= std::min(EMULATED_MAX_SHARED, emulated_shared_limit));
 

@@ -10,9 +10,9 @@ from harness.check import rows
 HERE, CUDA = Path(__file__).parent, paths.data("ggml_kernels") / "cuda"
 ROWS = [HERE / "rows.cpp", *(CUDA / f"rows/{group}-rows.cu" for group in rows.GROUPS)]
 ATTN = [HERE / "attn.cpp", CUDA / "attention/ladder/attn.cu"]
-FATTN = [HERE / "fattn.cpp", CUDA / "attention/fattn-split.cu"]
 PLAN = [HERE / "planned.cpp", CUDA / "plan/plan.cu", CUDA / "plan/graph-query.cu"]
 DECODE = [*PLAN, HERE / "decode.cpp", CUDA / "rows/fwht-rows.cu", *sorted(CUDA.glob("layer/*.cu"))]
+MATVEC = [*DECODE, HERE / "matvec.cpp", *sorted(CUDA.glob("matmul/*.cu"))]
 
 
 def build(cpu_build, folder, warp_size, sources):

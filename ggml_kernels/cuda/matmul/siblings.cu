@@ -73,19 +73,10 @@ static void siblings_arrange(const ggml_cuda_graph_layout & graph, const int i) 
     const int end  = siblings_after_bias(graph, from);
     const int to   = siblings_after_bias(graph, i);
 
-    // It must not overtake a node that changes one of its operands in place.
-    for (int j = to; j < from; ++j) {
-        const ggml_tensor * written = ggml_cuda_is_view(graph.node(j)) ? nullptr : graph.node(j)->view_src;
-        for (int k = from; written && k < end; ++k) {
-            for (const ggml_tensor * src : graph.node(k)->src) {
-                if (src && (src == written || src->view_src == written)) {
-                    return;
-                }
-            }
-        }
-    }
     for (int k = from; k < end; ++k) {
-        graph.hoist(k, to + k - from);
+        if (!graph.hoist(k, to + k - from)) {
+            return;
+        }
     }
 }
 

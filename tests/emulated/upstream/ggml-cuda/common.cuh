@@ -86,6 +86,23 @@ inline uint32_t __byte_perm(uint32_t x, uint32_t y, uint32_t selectors) {
     return result;
 }
 
+inline uint32_t __funnelshift_r(uint32_t low, uint32_t high, uint32_t shift) { return ((uint64_t) high << 32 | low) >> (shift & 31); }
+
+inline int ggml_cuda_dp4a(int a, int b, int c) {
+    for (int i = 0; i < 32; i += 8) {
+        c += (int8_t) (a >> i)*(int8_t) (b >> i);
+    }
+    return c;
+}
+
+// One of the two is registers, which the host may have put anywhere.
+template <int nbytes>
+void ggml_cuda_memcpy_1(void * dst, const void * src) {
+    const auto is_aligned = [&](const void * p) { return (uintptr_t) p % nbytes == 0 || labs((const char *) p - (const char *) &dst) < 32*1024; };
+    GGML_ASSERT(is_aligned(dst) && is_aligned(src));
+    memcpy(dst, src, nbytes);
+}
+
 inline int __popc(uint32_t x) { return __builtin_popcount(x); }
 inline int __ffs(uint32_t x)  { return __builtin_ffs(x); }
 
@@ -113,13 +130,13 @@ const uint64_t * emulated_exchange(uint64_t value);
 
 inline void ggml_cuda_syncwarp() { emulated_exchange(0); }
 
-inline int emulated_thread() { return threadIdx.y*blockDim.x + threadIdx.x; }
+inline int emulated_thread() { return (threadIdx.z*blockDim.y + threadIdx.y)*blockDim.x + threadIdx.x; }
 inline int emulated_lane()   { return emulated_thread() % EMULATED_WARP_SIZE; }
 
 // The sum of what n lanes gave, from the first on.
 template <typename T>
 T emulated_sum(T value, int first, int n) {
-    GGML_ASSERT(emulated_thread() - emulated_lane() + first + n <= (int) (blockDim.x*blockDim.y) && "a shuffle from a lane that the block lacks");
+    GGML_ASSERT(emulated_thread() - emulated_lane() + first + n <= (int) (blockDim.x*blockDim.y*blockDim.z) && "a shuffle from a lane that the block lacks");
 
     uint64_t bits = 0;
     memcpy(&bits, &value, sizeof(T));
@@ -169,7 +186,11 @@ struct ggml_backend_cuda_context {
     cudaStream_t stream() { return nullptr; }
 };
 
+constexpr int GGML_CUDA_MAX_DEVICES = 1;
+
 struct ggml_cuda_device_info {
+    int device_count = GGML_CUDA_MAX_DEVICES;
+
     struct cuda_device_info {
         int    cc = 0, warp_size = EMULATED_WARP_SIZE, nsm = 8;
         size_t smpb = 48*1024, smpbo = EMULATED_MAX_SHARED;

@@ -1,0 +1,77 @@
+"""The real source of `matvec` and `siblings` for every format, with the other passes of a decode step around it."""
+
+import json
+import sys
+
+import pytest
+
+from harness.check import backend_ops, decode, references
+from harness.check.decode import Run, Schedule
+from harness.measure import arms
+from harness.models import synth
+from harness.source.series import Selection
+
+from . import library
+from .test_decode_kernels import Emulator
+
+
+@pytest.fixture(scope="module")
+def preload(cpu_build, tmp_path_factory):
+    return library.build(cpu_build, tmp_path_factory.mktemp("emulated"), 32, library.MATVEC)
+
+
+@pytest.fixture
+def emulate(cpu_build, preload, tmp_path):
+    def with_variables(**variables):
+        log = tmp_path / "launches"
+        variables |= {"LD_PRELOAD": str(preload), "EMULATED_LAUNCHES": str(log)}
+        return Emulator(arms.Arm(arms.PATCHED, cpu_build, variables), 32, log)
+
+    return with_variables
+
+
+def run_cases(emulator, op):
+    outcome = backend_ops.judge(emulator.run(backend_ops.command(emulator.arm, Selection(op, "small=1"))))
+    assert outcome.problems == []
+    return outcome.cases
+
+
+@pytest.mark.parametrize("portable", ["0", "1"], ids=["163 KiB", "99 KiB"])
+def test_every_format_agrees_with_the_cpu(emulate, portable):
+    emulator = emulate(GGML_CUDA_PORTABLE=portable)
+    assert run_cases(emulator, "MATVEC") == emulator.count("PLANNED") > 0
+    assert (emulator.count("MUL_MAT"), emulator.count("RMS_NORM"), emulator.count("ADD")) == (0, 0, 0)
+
+
+def test_siblings_of_any_formats_share_a_launch(emulate):
+    emulator = emulate()
+    cases = run_cases(emulator, "MATVEC_SIBLINGS")
+    launches = [graph.count("PLANNED") for graph in emulator.graphs()]
+    assert launches.count(1) == 15  # one column of each format, with its norm or bias
+    assert sum(launches) <= 2 * cases
+    assert emulator.count("MUL_MAT") == 1  # F16
+
+
+@pytest.mark.parametrize("group", ["matvec", "extremes", "hazards", "fusions"])
+def test_the_references_hold(emulate, group):
+    emulator = emulate()
+    worker = [sys.executable, "-m", references.__name__, emulator.arm.build.bin, "CPU", group, "2048", "--strict"]
+    done = emulator.run(worker)
+    assert done.returncode == 0, done.stderr[-1000:]
+    assert json.loads(done.stdout)["problems"] == []
+    assert emulator.count("PLANNED") > 0
+
+
+# The launches of a layer, with attention, which is the CPU's here.
+@pytest.mark.parametrize(("model", "per_layer"), [("tiny-llama3", 6), ("tiny-qwen2", 6), ("tiny-gemma3", 8)])
+def test_a_layer_takes_few_launches_and_keeps_its_logits(cpu_build, emulate, model, per_layer, tmp_path):
+    emulator, schedule = emulate(), Schedule(seqs=1, steps=4)
+    (ours,) = decode.decode(emulator.arm, "CPU", [Run(synth.ensure(model), schedule, out=tmp_path / "ours")])
+    (theirs,) = decode.decode(arms.patched(cpu_build), "CPU", [Run(synth.ensure(model), schedule, out=tmp_path / "cpu")])
+    print(decode.distance(ours, theirs), emulator.graphs()[-1])
+    assert decode.distance(ours, theirs) < 0.04
+
+    step = emulator.graphs()[-1]
+    first, second, *_ = (i for i, launch in enumerate(step) if launch == "FLASH_ATTN_EXT")
+    assert "MUL_MAT" not in step
+    assert [launch for launch in step[first + 1 : second] if launch != "FENCE"] == ["PLANNED"] * (per_layer - 1)
