@@ -6,7 +6,7 @@
 struct quant_iq4_nl : quant_small_blocks<GGML_TYPE_IQ4_NL, block_iq4_nl, QK4_NL> {
     using codebook = quant_codebook<-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113>;
 
-    static constexpr bool is_signed = true;
+    static constexpr int zero = codebook::zero;
 
     static constexpr __host__ __device__ int order(const int w, const int b) { return codebook::order(w, b); }
 

@@ -6,7 +6,7 @@
 struct quant_iq4_xs : quant_format<GGML_TYPE_IQ4_XS, block_iq4_xs, QK_K> {
     using codebook = quant_iq4_nl::codebook;
 
-    static constexpr bool is_signed = true;
+    static constexpr int zero = codebook::zero;
 
     static constexpr __host__ __device__ int order(const int w, const int b) { return codebook::order(w, b); }
 

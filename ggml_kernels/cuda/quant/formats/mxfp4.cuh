@@ -6,7 +6,7 @@
 struct quant_mxfp4 : quant_small_blocks<GGML_TYPE_MXFP4, block_mxfp4, QK_MXFP4> {
     using codebook = quant_codebook<0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12>;
 
-    static constexpr bool is_signed = true;
+    static constexpr int zero = codebook::zero;
 
     static constexpr __host__ __device__ int order(const int w, const int b) { return codebook::order(w, b); }
 
