@@ -65,9 +65,10 @@ def table(title: str, checks: Sequence[Check | CheckResult]) -> Table:
 
 
 def report(file: CheckFile) -> Report:
+    weights = f"The models have random weights{'' if file.random_weights else ', but for those of the `kl` rows'}."
     return Report(
         notes.machine(file.conditions),
         [table("Checks", file.checks)] if file.checks else [],
-        ["The models have random weights." if file.conditions.gpu else notes.NO_GPU],
+        [weights if file.conditions.gpu else notes.NO_GPU],
         analysis.failed_checks(file.checks),
     )

@@ -2,3 +2,10 @@
 
 #include "ggml-cuda/matmul/matvec.cuh"
 #include "ggml-cuda/matmul/siblings.cuh"
+
+#include "ggml-backend.h"
+
+// The CPU backend would lay a model's weights out anew for its own kernels.
+ggml_backend_buffer_type_t ggml_backend_cpu_repack_buffer_type() {
+    return nullptr;
+}

@@ -2,6 +2,7 @@
 
 import json
 import sys
+from dataclasses import replace
 
 import pytest
 
@@ -13,6 +14,9 @@ from harness.source.series import Selection
 
 from . import library
 from .test_decode_kernels import Emulator
+
+# The CPU rounds activations in other blocks, which moves logits by about 0.02. One wrong sign moves them by 0.05.
+QUANTIZATION = 0.035
 
 
 @pytest.fixture(scope="module")
@@ -62,16 +66,23 @@ def test_the_references_hold(emulate, group):
     assert emulator.count("PLANNED") > 0
 
 
-# The launches of a layer, with attention, which is the CPU's here.
-@pytest.mark.parametrize(("model", "per_layer"), [("tiny-llama3", 6), ("tiny-qwen2", 6), ("tiny-gemma3", 8)])
-def test_a_layer_takes_few_launches_and_keeps_its_logits(cpu_build, emulate, model, per_layer, tmp_path):
-    emulator, schedule = emulate(), Schedule(seqs=1, steps=4)
-    (ours,) = decode.decode(emulator.arm, "CPU", [Run(synth.ensure(model), schedule, out=tmp_path / "ours")])
-    (theirs,) = decode.decode(arms.patched(cpu_build), "CPU", [Run(synth.ensure(model), schedule, out=tmp_path / "cpu")])
-    print(decode.distance(ours, theirs), emulator.graphs()[-1])
-    assert decode.distance(ours, theirs) < 0.04
+def decode_a_few_steps(cpu_build, emulator, model, folder):
+    """Returns the launches of the last one."""
+    run = Run(synth.ensure(model), Schedule(seqs=1, steps=4))
+    (ours,) = decode.decode(emulator.arm, "CPU", [replace(run, out=folder / "ours")])
+    (theirs,) = decode.decode(arms.patched(cpu_build), "CPU", [replace(run, out=folder / "theirs")])
+    assert decode.distance(ours, theirs) < QUANTIZATION
+    return emulator.graphs()[-1]
 
-    step = emulator.graphs()[-1]
+
+def test_a_type_that_the_kernel_lacks_leaves_its_siblings_to_it(cpu_build, emulate, tmp_path):
+    assert decode_a_few_steps(cpu_build, emulate(), "tiny-dynamic", tmp_path).count("MUL_MAT") == 2
+
+
+# Attention is one of them, and is the CPU's here.
+@pytest.mark.parametrize(("model", "per_layer"), [("tiny-llama3", 6), ("tiny-qwen2", 6), ("tiny-gemma3", 8)])
+def test_a_layer_takes_few_launches(cpu_build, emulate, model, per_layer, tmp_path):
+    step = decode_a_few_steps(cpu_build, emulate(), model, tmp_path)
     first, second, *_ = (i for i, launch in enumerate(step) if launch == "FLASH_ATTN_EXT")
     assert "MUL_MAT" not in step
     assert [launch for launch in step[first + 1 : second] if launch != "FENCE"] == ["PLANNED"] * (per_layer - 1)

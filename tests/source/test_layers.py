@@ -32,4 +32,6 @@ def test_inline_ptx_is_in_the_first_layer_alone(layer):
 
 
 def test_the_products_name_no_format():
-    assert [name for name, text in sources("matmul").items() if re.search(r"(GGML_TYPE|block|quant)_(?i:i?q\d|mxfp4)", text)] == []
+    assert [
+        name for name, text in sources("matmul").items() if re.search(r"(GGML_TYPE|block|quant)_(?i:i?q\d|mxfp4)", text)
+    ] == []

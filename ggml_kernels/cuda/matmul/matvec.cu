@@ -265,6 +265,14 @@ static void matvec_match(ggml_cuda_plan & plan, const int i) {
     }
 }
 
+// A launch that quantizes its input reads it while it writes its result, so the ADD must not get the input's memory.
+static void matvec_arrange(const ggml_cuda_graph_layout & graph, const int i) {
+    const ggml_tensor * next = i + 1 < graph.size() ? graph.node(i + 1) : nullptr;
+    if (next && next->op == GGML_OP_ADD && ggml_cuda_matvec_takes_weights(graph.node(i), graph.cc)) {
+        graph.keep_alive(graph.node(i)->src[1], i + 1);
+    }
+}
+
 bool ggml_cuda_matvec_enabled() {
     static const bool enabled = !ggml_cuda_legacy("GGML_CUDA_MATVEC_LEGACY");
     return enabled;
@@ -275,5 +283,5 @@ ggml_cuda_pass ggml_cuda_matvec_gated_pass() {
 }
 
 ggml_cuda_pass ggml_cuda_matvec_pass() {
-    return {GGML_CUDA_PASS_MATVEC, GGML_OP_MUL_MAT, ggml_cuda_matvec_enabled, matvec_match, nullptr};
+    return {GGML_CUDA_PASS_MATVEC, GGML_OP_MUL_MAT, ggml_cuda_matvec_enabled, matvec_match, matvec_arrange};
 }
