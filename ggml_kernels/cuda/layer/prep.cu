@@ -1,7 +1,6 @@
 #include "prep.cuh"
 
 #include "ggml-cuda/fwht.cuh"
-#include "ggml-cuda/rows/fwht-rows.cuh"
 #include "ggml-cuda/mmvq.cuh"
 #include "prep-kernel.cuh"
 #include "prep-residual.cuh"
@@ -63,7 +62,7 @@ static prep_chain prep_walk(const ggml_cuda_graph_query & graph, const int i, co
 
         // A norm's weight also looks like signs, but as the value it may have other readers.
         if (t = next(); t->op == GGML_OP_MUL && t->src[0]->op != GGML_OP_RMS_NORM && t->src[1]->ne[0] == y->ne[0] &&
-                ggml_cuda_fwht_are_signs(t->src[0], t->src[1], n) && take(t)) {
+                ggml_cuda_are_signs(t->src[0], t->src[1], n) && take(t)) {
             chain.signs = t->src[1];
             chain.x     = t->src[0];
         }
@@ -321,7 +320,7 @@ static void prep_arrange(const ggml_cuda_graph_layout & graph, const int i) {
 }
 
 static bool prep_enabled() {
-    static const bool enabled = ggml_cuda_fwht_rows_enabled() && !ggml_cuda_legacy("GGML_CUDA_PREP_LEGACY");
+    static const bool enabled = !ggml_cuda_legacy("GGML_CUDA_PREP_LEGACY");
     return enabled;
 }
 

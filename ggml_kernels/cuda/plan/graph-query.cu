@@ -14,6 +14,10 @@ bool ggml_cuda_is_packed_f32(const ggml_tensor * t) {
     return t->type == GGML_TYPE_F32 && ggml_is_contiguous(t);
 }
 
+bool ggml_cuda_are_signs(const ggml_tensor * x, const ggml_tensor * signs, const int64_t n) {
+    return ggml_cuda_is_packed_f32(x) && ggml_cuda_is_packed_f32(signs) && ggml_is_vector(signs) && signs->ne[0] % n == 0;
+}
+
 bool ggml_cuda_is_unary(const ggml_tensor * t, const ggml_unary_op op) {
     return t->op == GGML_OP_UNARY && ggml_get_unary_op(t) == op;
 }

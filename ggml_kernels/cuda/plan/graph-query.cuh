@@ -28,6 +28,9 @@ static inline bool ggml_cuda_does_work(const ggml_tensor * node) {
 bool ggml_cuda_is_constant(const ggml_tensor * t);
 
 bool ggml_cuda_is_packed_f32(const ggml_tensor * t);
+
+// Whether signs is an F32 vector that a MUL repeats along the contiguous F32 tensor x, in whole Hadamard transforms of width n.
+bool ggml_cuda_are_signs(const ggml_tensor * x, const ggml_tensor * signs, int64_t n);
 bool ggml_cuda_is_unary(const ggml_tensor * t, ggml_unary_op op);
 bool ggml_cuda_overlap(const ggml_tensor * a, const ggml_tensor * b);
 

@@ -112,14 +112,10 @@ static bool fwht_rows_claim(ggml_cuda_plan & plan, const int i, const ggml_tenso
     return plan.claim(i, std::move(fusion)) >= 0;
 }
 
-bool ggml_cuda_fwht_are_signs(const ggml_tensor * x, const ggml_tensor * signs, const int64_t n) {
-    return ggml_cuda_is_packed_f32(x) && ggml_cuda_is_packed_f32(signs) && ggml_is_vector(signs) && signs->ne[0] % n == 0;
-}
-
 // The sign multiply in front of a transform, or nullptr.
 static const ggml_tensor * fwht_rows_sign_multiply(const ggml_tensor * dst) {
     const ggml_tensor * mul = ggml_cuda_skip_reshapes(dst->src[1]);
-    return mul->op == GGML_OP_MUL && ggml_cuda_fwht_are_signs(mul->src[0], mul->src[1], dst->ne[0]) ? mul : nullptr;
+    return mul->op == GGML_OP_MUL && ggml_cuda_are_signs(mul->src[0], mul->src[1], dst->ne[0]) ? mul : nullptr;
 }
 
 static void fwht_rows_match(ggml_cuda_plan & plan, const int i) {
@@ -142,11 +138,11 @@ static void fwht_rows_arrange(const ggml_cuda_graph_layout & graph, const int i)
     }
 }
 
-bool ggml_cuda_fwht_rows_enabled() {
+static bool fwht_rows_enabled() {
     static const bool enabled = !ggml_cuda_legacy("GGML_CUDA_FWHT_LEGACY");
     return enabled;
 }
 
 ggml_cuda_pass ggml_cuda_fwht_rows_pass() {
-    return {GGML_CUDA_PASS_SINGLE_OP, GGML_OP_MUL_MAT, ggml_cuda_fwht_rows_enabled, fwht_rows_match, fwht_rows_arrange};
+    return {GGML_CUDA_PASS_SINGLE_OP, GGML_OP_MUL_MAT, fwht_rows_enabled, fwht_rows_match, fwht_rows_arrange};
 }
