@@ -1,12 +1,26 @@
-"""The rule for a file that a user names: a command replaces only what the same command wrote."""
+"""Where a command writes. It replaces only what the same command wrote."""
 
 import lzma
 import os
 import tarfile
+import time
 from collections.abc import Callable
 from pathlib import Path
 
 from harness.errors import UserError
+
+RESULTS = Path("results")
+
+
+def dated(name: str, suffix: str = "") -> Path:
+    """The default place of a run's output."""
+    return RESULTS / f"{name}-{time.strftime('%Y%m%d-%H%M%S', time.gmtime())}{suffix}"
+
+
+def require_new(path: Path, remedy: str = "Name another file.") -> Path:
+    if path.exists():
+        raise UserError(f"{path} exists. {remedy}")
+    return path
 
 
 def require_replaceable(path: Path, is_own: Callable[[Path], bool], own: str) -> None:

@@ -9,11 +9,11 @@ import pytest
 
 from harness import outputs, paths
 from harness.build import bundle
+from harness.check import result as checks
 from harness.cli.main import main
 from harness.errors import UserError
 from harness.measure import result
 from harness.models import shapes, synth
-from harness.report import checks
 from harness.source import export
 
 RESULTS = paths.data("bench") / "results"

@@ -3,7 +3,7 @@ import threading
 
 import pytest
 
-from harness.measure import arms
+from harness.execute import arms
 from harness.redact import redacted
 
 

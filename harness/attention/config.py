@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from harness import paths
 from harness.attention.result import Shape
 from harness.errors import UserError
-from harness.measure.records import read_toml
+from harness.records import read_toml
 
 CACHES = ("f16", "q8_0")
 """The types of KV cache in which `quality` runs. CUDA transforms no other quantized one."""

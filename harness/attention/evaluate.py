@@ -2,7 +2,6 @@
 
 import json
 import re
-import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, replace
 from datetime import UTC, datetime
@@ -15,13 +14,12 @@ from harness.attention.config import Evaluation, Setting
 from harness.attention.inputs import Capture
 from harness.attention.result import EXACT, FORMAT, KIND, Problem, Result, Row, Shape
 from harness.attention.worker import Request
-from harness.build import gpu
 from harness.build.builds import Build
 from harness.console import note
 from harness.errors import CheckFailed, UserError
-from harness.measure import arms, programs
-from harness.measure.records import structure
-from harness.measure.result import Conditions
+from harness.execute import arms, workers
+from harness.execute.conditions import Conditions
+from harness.records import structure
 
 # One thread, so that the processor time of a run on the CPU is its latency on an idle core.
 _ONE_THREAD = {"OMP_THREAD_LIMIT": "1", "OPENBLAS_NUM_THREADS": "1"}
@@ -94,19 +92,13 @@ def validate(settings: Sequence[Setting]) -> None:
                 ) from None
 
 
-def conditions(build: Build) -> Conditions:
-    card = gpu.detect() if build.cuda else None
-    name, driver = (card.name, card.driver) if card else (None, None)
-    return Conditions(name, driver, build.info, None, arms.inherited_variables())
-
-
 def run(
     build: Build, jobs: Sequence[Job], config: Evaluation, path: Path, *, precheck: bool, earlier: Result | None = None
 ) -> Result:
     """Saves the result to `path` after each job. It keeps the problems of an `earlier` one, and skips them."""
     captures = {job.problem.inputs: job.source for job in jobs if job.capture}
     started = datetime.now(UTC).isoformat()
-    result = Result(KIND, FORMAT, started, conditions(build), precheck, config.threshold, captures)
+    result = Result(KIND, FORMAT, started, Conditions.of(build), precheck, config.threshold, captures)
     if earlier:
         if (earlier.conditions, earlier.precheck, earlier.threshold) != (result.conditions, precheck, config.threshold):
             raise UserError(f"{path} comes from another device, build, threshold or extent. Name a new file with -o.")
@@ -123,9 +115,8 @@ def run(
 def _rows(build: Build, job: Job, settings: list[Setting]) -> list[Row]:
     capture = str(job.capture) if job.capture else None
     request = Request(str(build.bin), arms.device(build), job.problem, capture, job.trials, settings)
-    env = arms.patched(build).env(**programs.python_path(), **({} if build.cuda else _ONE_THREAD))
-    command = [sys.executable, "-P", "-m", Request.__module__]
-    completed = process.run(command, env=env, input=json.dumps(asdict(request)))
+    env = arms.patched(build).env(**workers.python_path(), **({} if build.cuda else _ONE_THREAD))
+    completed = process.run(workers.command(Request.__module__), env=env, input=json.dumps(asdict(request)))
     if completed.returncode != 0:
         raise CheckFailed(f"{job.problem}: {process.describe_failure(completed)}")
     return [structure(Row, json.loads(line)) for line in completed.stdout.splitlines() if line.startswith("{")]

@@ -19,7 +19,7 @@ from harness.build.builds import Build
 from harness.build.native import DECODE_TEXT
 from harness.console import note
 from harness.errors import UserError
-from harness.measure import arms
+from harness.execute import arms
 from harness.source import download
 
 REWIND = -1

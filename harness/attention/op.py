@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from ctypes import c_bool, c_byte, c_char_p, c_float, c_int, c_int32
 from typing import Any
 
-from harness.measure.ggml import Backend, GgmlError, Graph, Tensor
+from harness.execute.ggml import Backend, GgmlError, Graph, Tensor
 
 OPTIONS: dict[str, Any] = {
     "n_rows": c_int32,

@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import scipy
 
-from harness.attention import evaluate, retrieval
+from harness.attention import retrieval
 from harness.attention.config import Quality
 from harness.attention.model import REWIND, Decoded, Model, Text
 from harness.attention.quality_result import FORMAT, KIND, ModelResult, Proof, Result, RetrievalRun, TextRun
@@ -18,6 +18,7 @@ from harness.attention.reference import Array
 from harness.attention.result import EXACT
 from harness.console import note
 from harness.errors import CheckFailed
+from harness.execute.conditions import Conditions
 from harness.models import inspect
 
 _EXACT_OP = "FLASH_ATTN_EXT"
@@ -62,7 +63,7 @@ def run(models: Sequence[Model], texts: Sequence[Text], filler: Text, config: Qu
     tokens = [[model.first_tokens(text, config.tokens + 1) for text in texts] for model in models]
     haystacks = [retrieval.haystack(model, filler, config.retrieval, length) for model in models]
     hashes = {text.name: hashlib.sha256(text.content.encode()).hexdigest() for text in (*texts, filler)}
-    result = Result(KIND, FORMAT, datetime.now(UTC).isoformat(), evaluate.conditions(models[0].build), config, hashes)
+    result = Result(KIND, FORMAT, datetime.now(UTC).isoformat(), Conditions.of(models[0].build), config, hashes)
     result.save(path)
 
     def runs(model: Model, label: str, prefix: list[int], steps: list[int]) -> Iterator[tuple[str, Array, Proof]]:

@@ -5,8 +5,8 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 from harness.attention.config import Quality
-from harness.measure.result import Conditions
-from harness.measure.result_file import read, write
+from harness.execute.conditions import Conditions
+from harness.result_file import read, write
 
 KIND = "attention-quality"
 FORMAT = 1

@@ -6,8 +6,8 @@ from dataclasses import asdict, astuple, dataclass, field
 from itertools import groupby
 from pathlib import Path
 
-from harness.measure.result import Conditions
-from harness.measure.result_file import read, write
+from harness.execute.conditions import Conditions
+from harness.result_file import read, write
 
 KIND = "attention-eval"
 FORMAT = 1

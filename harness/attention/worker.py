@@ -14,9 +14,9 @@ from harness.attention import inputs, op, reference
 from harness.attention.config import Setting
 from harness.attention.reference import Array
 from harness.attention.result import EXACT, Problem, Row, Trial
+from harness.execute.ggml import Backend, GgmlError
 from harness.measure import timing
-from harness.measure.ggml import Backend, GgmlError
-from harness.measure.records import structure
+from harness.records import structure
 
 
 @dataclass(frozen=True)

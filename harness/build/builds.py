@@ -143,6 +143,26 @@ def ensure(
     return Build(folder.path / "bin", cuda is not None, info, cuda.runtime_folders() if cuda else ())
 
 
+def as_applied(*, base: bool, cpu: bool, arch: str | None) -> Build:
+    """All the tools, with the patches that `apply` last chose."""
+    only = None if base or paths.bundle_root() else tree.selection()
+    if only:
+        note(f"building {only} and its dependencies alone, as last applied; `harness apply` restores the whole series")
+    made = ensure(base=base, cpu=cpu, arch=arch, only=only, server=True)
+    if not made.cuda and not cpu:
+        note(NO_GPU)
+    return made
+
+
+def add_text_decoder(build: Build) -> Build:
+    """Compile `decode-text` into a patched build's binaries, if it is out of date. A bundle carries it."""
+    if not paths.bundle_root():
+        place = build.bin.parent
+        with paths.cache_lock():
+            native.build_text_decoder(BuildFolder(Checkout(place.with_name("llama.cpp")), place.name))
+    return build
+
+
 def _carried(root: Path, *, base: bool, arch: str | None) -> Build:
     name = "base" if base else "patched"
     info = json.loads((root / paths.BUNDLE_MANIFEST).read_text(encoding="utf-8")).get(name)

@@ -16,10 +16,10 @@ from pathlib import Path
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
-from harness import paths, process
-from harness.attention import build as attention
+from harness import outputs, paths, process
 from harness.build import builds, native, payload
 from harness.build.builds import Build
+from harness.console import note
 from harness.errors import UserError
 from harness.source import gguf_py, series
 
@@ -152,8 +152,7 @@ def _add_python(archive: Archive) -> None:
 
 def write(output: Path, carried: dict[str, Build]) -> None:
     """Pack the builds, named "patched" and "base", with the harness and all that it needs."""
-    if attention.has_op():
-        attention.add_driver(carried["patched"])
+    builds.add_text_decoder(carried["patched"])
     archive = Archive()
     binaries = {name: _binaries(build.bin) for name, build in carried.items()}
     entries = [
@@ -177,3 +176,23 @@ def write(output: Path, carried: dict[str, Build]) -> None:
     paths.require_space(output, len(packed))
     with paths.atomic_write(output) as partial:
         partial.write_bytes(packed)
+
+
+def make(output: Path | None, *, arch: str | None, base: bool, cpu: bool) -> Path:
+    """Build what is lacking, and pack it."""
+    if paths.bundle_root():
+        raise UserError("a bundle cannot make another. Run this command in a checkout of ggml-kernels.")
+    arch = builds.choose_arch(cpu=cpu, arch=arch)
+    if arch is None and not cpu:
+        raise UserError("this machine has no NVIDIA GPU. Name the box's with --arch, such as --arch 90 for an H100.")
+    output = output or Path("dist", f"ggml-kernels-{'cpu' if cpu else f'sm{arch}'}.tar.xz")
+    outputs.require_replaceable(output, outputs.is_tar_of(f"{FOLDER}/builds/"), "a bundle")
+    output.parent.mkdir(parents=True, exist_ok=True)
+    with paths.cache_lock():
+        carried = {"patched": builds.ensure(cpu=cpu, arch=arch)}
+        if base:
+            carried["base"] = builds.ensure(base=True, cpu=cpu, arch=arch)
+        note("packing")
+        write(output, carried)
+    note(f"{output.stat().st_size / 2**20:.1f} MiB. On the box: unpack it with tar, then {FOLDER}/run.sh --help")
+    return output

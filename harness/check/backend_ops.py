@@ -8,7 +8,7 @@ from subprocess import CompletedProcess
 
 from harness import process
 from harness.check.pool import FEW_THREADS, TIMEOUT_SECONDS, Outcome, Pool
-from harness.measure.arms import LEGACY, Arm, device
+from harness.execute.arms import LEGACY, Arm, device
 from harness.source.series import Patch, Selection
 
 # The text of a failure comes in front of its row, on the same line.

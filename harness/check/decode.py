@@ -15,7 +15,7 @@ from harness import process
 from harness.check.pool import FEW_THREADS, TIMEOUT_SECONDS, Pool
 from harness.check.trial import Array
 from harness.errors import CheckFailed
-from harness.measure.arms import Arm
+from harness.execute.arms import Arm
 
 K = TypeVar("K")
 

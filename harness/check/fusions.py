@@ -11,7 +11,7 @@ from numpy.random import Generator
 from harness.check import patterns, twin
 from harness.check.trial import Array, Cases, Trial
 from harness.check.twin import Action, Builder, Event, Pattern, Script
-from harness.measure.ggml import Backend
+from harness.execute.ggml import Backend
 from harness.models import writer
 
 GRAPHS_A_PATTERN = 32

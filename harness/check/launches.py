@@ -2,8 +2,8 @@
 
 from harness import process
 from harness.check.pool import FEW_THREADS, TIMEOUT_SECONDS
-from harness.measure import trace
-from harness.measure.arms import Arm
+from harness.execute import trace
+from harness.execute.arms import Arm
 from harness.source.series import Series
 
 

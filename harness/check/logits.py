@@ -15,7 +15,7 @@ from harness.check.decode import Batch, Decoded, Run, Schedule
 from harness.check.launches import patches_launched
 from harness.check.plan import Endurance, Plan, Variant
 from harness.check.pool import Outcome, Pool
-from harness.measure.arms import Arm, device
+from harness.execute.arms import Arm, device
 from harness.models import synth
 from harness.source import gguf_py
 from harness.source.series import Series

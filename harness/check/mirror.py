@@ -7,7 +7,7 @@ import numpy as np
 
 from harness.check.formats import FORMATS, Matrix
 from harness.check.trial import RUNS, Array, Trial, on_graph, require_close
-from harness.measure.ggml import HINT_HADAMARD, Graph, Tensor
+from harness.execute.ggml import HINT_HADAMARD, Graph, Tensor
 from harness.models import hadamard
 
 Q8_BLOCK = 32

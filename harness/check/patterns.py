@@ -10,7 +10,7 @@ from harness.check import rope
 from harness.check.formats import FORMATS
 from harness.check.trial import Array
 from harness.check.twin import Builder, Fill, Pattern
-from harness.measure.ggml import HINT_HADAMARD, Tensor
+from harness.execute.ggml import HINT_HADAMARD, Tensor
 from harness.models import hadamard
 
 T = TypeVar("T")

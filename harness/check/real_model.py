@@ -13,7 +13,7 @@ from harness.check.decode import Batch, Decoded, Run, Schedule
 from harness.check.logits import Contest, finite, not_finite
 from harness.check.pool import Outcome, Pool
 from harness.check.trial import Array
-from harness.measure.arms import Arm, device
+from harness.execute.arms import Arm, device
 
 TEXT = Path(__file__).with_name("text.txt")
 # Tokens that share a cache share its rounding errors, so the noise is taken over passages that each start afresh.

@@ -16,9 +16,9 @@ from harness.check import cases, extremes, fusions, rope, rows
 from harness.check.pool import FEW_THREADS, TIMEOUT_SECONDS, Outcome, Pool
 from harness.check.trial import Cases, Mismatch
 from harness.errors import CheckFailed, UserError
-from harness.measure.arms import LEGACY, Arm, device
-from harness.measure.ggml import Backend, GgmlError
-from harness.measure.programs import python_path
+from harness.execute import workers
+from harness.execute.arms import LEGACY, Arm, device
+from harness.execute.ggml import Backend, GgmlError
 from harness.source.series import Patch
 
 GROUPS = ("fwht", "matvec", "graphs")
@@ -80,11 +80,11 @@ def _known_faults(arm: Arm, group: str) -> Outcome:
 
 def _run_worker(arm: Arm, group: str) -> Outcome:
     limit = cases.PIN_FWHT_LIMIT if arm.name == LEGACY else max(cases.FWHT_WIDTHS)
-    command: list[str | Path] = [sys.executable, "-P", "-m", __name__, arm.build.bin, device(arm.build), group]
+    command: list[str | Path] = [*workers.command(__name__), arm.build.bin, device(arm.build), group]
     command.append(str(limit))
     if arm.build.cuda and arm.name != LEGACY and int(arm.build.info["arch"].rstrip("af")) >= _AMPERE:
         command.append("--strict")
-    env = arm.env(**FEW_THREADS, **python_path())
+    env = arm.env(**FEW_THREADS, **workers.python_path())
     completed = process.run(command, env=env, timeout=TIMEOUT_SECONDS)
     if completed.returncode != 0:
         raise CheckFailed(process.describe_failure(completed))

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.random import Generator
 
 from harness.check.trial import RUNS, Array, Cases, on_graph, require_close
-from harness.measure.ggml import Graph, Tensor
+from harness.execute.ggml import Graph, Tensor
 
 MODES = {"normal": 0, "neox": 2, "imrope": 40}
 POSITIONS = (131_071, 1_048_575)

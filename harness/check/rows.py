@@ -13,7 +13,7 @@ import numpy as np
 from numpy.random import Generator
 
 from harness.check.trial import RUNS, Array, Cases, on_graph
-from harness.measure.ggml import Graph, Tensor
+from harness.execute.ggml import Graph, Tensor
 
 Shape = tuple[int, int, int, int]
 """In NumPy's order, row length last."""

@@ -10,7 +10,7 @@ from harness.check import backend_ops, logits, plan, real_model, references, san
 from harness.check.pool import CheckResult, Pool
 from harness.console import note
 from harness.errors import UserError
-from harness.measure import arms
+from harness.execute import arms
 from harness.source.series import Series
 
 __all__ = ["CheckResult", "run"]

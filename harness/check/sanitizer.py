@@ -13,7 +13,7 @@ from harness.check import backend_ops
 from harness.check.launches import patches_launched
 from harness.check.pool import FEW_THREADS, TIMEOUT_SECONDS, Outcome, Pool
 from harness.errors import UserError
-from harness.measure.arms import Arm
+from harness.execute.arms import Arm
 from harness.source.series import Patch, Selection, Series
 
 TOOLS = ("memcheck", "racecheck")

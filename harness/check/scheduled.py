@@ -10,7 +10,7 @@ from functools import cache
 import numpy as np
 
 from harness.check.trial import Array
-from harness.measure.ggml import Backend, GgmlError, Graph, Tensor
+from harness.execute.ggml import Backend, GgmlError, Graph, Tensor
 from harness.models import writer
 
 _MAX_TENSORS = 256

@@ -12,7 +12,7 @@ from harness.check.decode import Batch, Run, Schedule
 from harness.check.logits import Contest, not_finite
 from harness.check.plan import Plan, Setup
 from harness.check.pool import Outcome, Pool
-from harness.measure.arms import Arm, device
+from harness.execute.arms import Arm, device
 from harness.models import synth
 
 SECOND_DEVICE = "CUDA1"

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from harness.measure.ggml import Backend
+from harness.execute.ggml import Backend
 
 Array = NDArray[Any]
 Trial = Callable[[Backend, np.random.Generator], float]

@@ -11,7 +11,7 @@ from numpy.random import Generator
 from harness.check import formats
 from harness.check.scheduled import ScheduledGraph, scheduled
 from harness.check.trial import Array, Mismatch, require_close
-from harness.measure.ggml import Backend, Tensor
+from harness.execute.ggml import Backend, Tensor
 
 Action = Literal["read", "read-view", "read-on-cpu", "output", "write", "write-view"]
 Fill = Callable[[Generator], Array]

@@ -8,7 +8,7 @@ from subprocess import CompletedProcess
 
 from harness import process
 from harness.check.pool import FEW_THREADS, TIMEOUT_SECONDS, Outcome, Pool
-from harness.measure.arms import Arm, device
+from harness.execute.arms import Arm, device
 from harness.models import synth
 
 # The first letters of the architectures of each process. The last takes any other.

@@ -1,21 +1,12 @@
 """`harness eval`, `harness capture` and `harness quality`."""
 
-from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from harness import paths
-from harness.attention import build, config, evaluate, quality, result
-from harness.attention.model import Model, Text
-from harness.build import gpu
-from harness.cli.measure import dated
-from harness.cli.report import draw, show
-from harness.console import note
-from harness.errors import UserError
-from harness.models import inspect
-from harness.source import tree
+from harness.attention import command
+from harness.report.command import draw, show
 
 Cpu = Annotated[bool, typer.Option("--cpu", help="Run on the CPU even if there is a GPU.")]
 Output = Annotated[Path | None, typer.Option("--output", "-o", help="The result file, if not in results/.")]
@@ -37,21 +28,9 @@ def eval_command(
     plots: Annotated[Path | None, typer.Option(metavar="DIR", help="Draw error against latency here.")] = None,
 ) -> None:
     """Compare transformed with exact attention: error, latency, memory and score. With no GPU, a CPU precheck."""
-    data = config.evaluation()
-    precheck = not full and (cpu or gpu.detect() is None)
-    extent = data.precheck if precheck else data
-    shapes = list(map(evaluate.parse_shape, shape)) if shape else extent.shapes
-    jobs = evaluate.plan(shapes, type or data.types, inputs or data.inputs, trials or extent.trials, queries)
-    evaluate.validate(data.setting)
-    if not resume:
-        path, earlier = _new_file(output, "eval", "Pass --resume to add to it, or name another file."), None
-    elif output:
-        path, earlier = output, result.load(output)
-    else:
-        raise UserError("--resume needs the result to add to. Name it with -o.")
-    with paths.cache_lock():
-        outcome = evaluate.run(build.ensure(cpu=cpu), jobs, data, path, precheck=precheck, earlier=earlier)
-    note(f"wrote {path}")
+    outcome = command.run_evaluation(
+        command.Problems(shape, type, inputs, queries, trials), cpu=cpu, full=full, output=output, resume=resume
+    )
     if plots:
         draw(outcome, plots)
     show(outcome)
@@ -66,16 +45,8 @@ def capture_command(
     threads: Threads = None,
 ) -> None:
     """Save Q, K and V of one head in each layer of a model, as inputs for `harness eval`."""
-    info, path = inspect.validate(model), _new_file(output, "capture")
-    prompt = Text.read(text) if text else _upstream_text(config.quality().texts[0])
-    source = f"{model.name}{', random weights,' if info.random_weights else ''} on {prompt.name}"
-    with paths.cache_lock():
-        made = build.ensure(cpu=cpu)
-        build.add_driver(made)
-        captured = Model(made, model, threads).capture(prompt, tokens, source)
-    captured.save(path)
-    note(f"{len(captured.heads)} heads, for --shape {tokens},{captured.heads.shape[-1]}")
-    print(path)
+    command.capture(model, output, text, tokens, cpu=cpu, threads=threads)
+    print(output)
 
 
 def quality_command(
@@ -89,34 +60,8 @@ def quality_command(
     cache: Annotated[str | None, typer.Option(metavar="f16|q8_0", help="The type of the KV cache.")] = None,
 ) -> None:
     """Measure a model's KL divergence from exact attention at each budget, and its retrieval of several keys."""
-    for model in models:
-        inspect.validate(model)
-    data = config.quality()
-    own = [Text.read(file, str(file)) for file in dict.fromkeys(text or ())]
-    texts = own or list(map(_upstream_text, data.texts))
-    filler = own[0] if own else _upstream_text(data.retrieval.text)
-    data = replace(data, tokens=tokens or data.tokens, steps=steps or data.steps, cache=cache or data.cache)
-    data = replace(data, texts=[each.name for each in texts], retrieval=replace(data.retrieval, text=filler.name))
-    path = _new_file(output, "quality")
-    with paths.cache_lock():
-        made = build.ensure(cpu=cpu)
-        build.add_driver(made)
-        outcome = quality.run([Model(made, model, threads) for model in models], texts, filler, data, path)
-    note(f"wrote {path}")
-    show(outcome)
-
-
-def _upstream_text(name: str) -> Text:
-    if paths.bundle_root():
-        raise UserError("a bundle does not carry the default texts. Name one with --text.")
-    return Text.read(tree.stock_tree() / name, name)
-
-
-def _new_file(output: Path | None, kind: str, remedy: str = "Name another file.") -> Path:
-    path = output or dated(kind, ".json")
-    if path.exists():
-        raise UserError(f"{path} exists. {remedy}")
-    return path
+    decoding = command.Decoding(text or [], tokens, steps, cache)
+    show(command.run_quality(models, decoding, cpu=cpu, threads=threads, output=output))
 
 
 def register(app: typer.Typer) -> None:

@@ -6,14 +6,11 @@ from typing import Annotated
 import typer
 from tabulate import tabulate
 
-from harness import outputs, paths
 from harness.build import builds, gpu, strict
 from harness.build import bundle as bundling
 from harness.build.doctor import examine
-from harness.console import note
-from harness.errors import CheckFailed, UserError
+from harness.errors import CheckFailed
 from harness.pr.lint import compile_fixes
-from harness.source import tree
 
 Arch = Annotated[
     str | None, typer.Option(metavar="SM", help="GPU architecture, such as 90. The default is this machine's.")
@@ -27,13 +24,7 @@ def build(
     arch: Arch = None,
 ) -> None:
     """Build llama.cpp's tools and libraries, and print their folder."""
-    only = None if base or paths.bundle_root() else tree.selection()
-    if only:
-        note(f"building {only} and its dependencies alone, as last applied; `harness apply` restores the whole series")
-    made = builds.ensure(base=base, cpu=cpu, arch=arch, only=only, server=True)
-    if not made.cuda and not cpu:
-        note(builds.NO_GPU)
-    print(made.bin)
+    print(builds.as_applied(base=base, cpu=cpu, arch=arch).bin)
 
 
 def bundle(
@@ -48,24 +39,7 @@ def bundle(
     cpu: Cpu = False,
 ) -> None:
     """Pack the builds and the harness for a GPU box with no network, git or compiler, and print the archive's path."""
-    if paths.bundle_root():
-        raise UserError("a bundle cannot make another. Run this command in a checkout of ggml-kernels.")
-    arch = builds.choose_arch(cpu=cpu, arch=arch)
-    if arch is None and not cpu:
-        raise UserError("this machine has no NVIDIA GPU. Name the box's with --arch, such as --arch 90 for an H100.")
-    output = output or Path("dist", f"ggml-kernels-{'cpu' if cpu else f'sm{arch}'}.tar.xz")
-    outputs.require_replaceable(output, outputs.is_tar_of(f"{bundling.FOLDER}/builds/"), "a bundle")
-    output.parent.mkdir(parents=True, exist_ok=True)
-    with paths.cache_lock():
-        carried = {"patched": builds.ensure(cpu=cpu, arch=arch)}
-        if base:
-            carried["base"] = builds.ensure(base=True, cpu=cpu, arch=arch)
-        note("packing")
-        bundling.write(output, carried)
-    note(
-        f"{output.stat().st_size / 2**20:.1f} MiB. On the box: unpack it with tar, then {bundling.FOLDER}/run.sh --help"
-    )
-    print(output)
+    print(bundling.make(output, arch=arch, base=base, cpu=cpu))
 
 
 def lint(

@@ -1,50 +1,12 @@
 """`harness report`."""
 
-from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from harness.attention import quality_report, quality_result
-from harness.attention import report as evaluation_report
-from harness.attention import result as evaluation
-from harness.console import note
-from harness.errors import CheckFailed, UserError
-from harness.measure.result import Result
-from harness.report import analysis, checks, files, gate, text
-
-
-class Format(StrEnum):
-    TABLE = "table"
-    MARKDOWN = "markdown"
-    CSV = "csv"
-
-
-def show(outcome: files.ResultFile, format: Format = Format.TABLE) -> None:
-    """Print a result's report, then fail if its run did."""
-    if isinstance(outcome, checks.CheckFile):
-        _print("the checks", checks.report(outcome), format)
-    elif isinstance(outcome, evaluation.Result):
-        _print("the evaluation", evaluation_report.of(outcome), format)
-    elif isinstance(outcome, quality_result.Result):
-        _print("the test of quality", quality_report.of(outcome), format)
-    elif format is Format.CSV:
-        print(text.comma_separated(outcome), end="", flush=True)
-        _fail("the A/B", analysis.failures(outcome))
-    else:
-        _print("the A/B", text.of(outcome), format)
-
-
-def _print(subject: str, report: text.Report, format: Format) -> None:
-    print(report.markdown() if format is Format.MARKDOWN else report.terminal(), end="", flush=True)
-    _fail(subject, report.failures)
-
-
-def _fail(subject: str, failures: list[str]) -> None:
-    if failures:
-        more = f" (and {len(failures) - 1} more)" if len(failures) > 1 else ""
-        raise CheckFailed(f"{subject} failed: {failures[0].splitlines()[0]}{more}")
+from harness.report import command
+from harness.report.command import Format
 
 
 def report_command(
@@ -55,35 +17,7 @@ def report_command(
     against: Annotated[Path | None, typer.Option(metavar="RESULT.json", help="Fail if worse than this.")] = None,
 ) -> None:
     """Print the report of result files, draw their plots, or hold them to a baseline."""
-    if against and format is Format.CSV:
-        raise UserError("--against prints a table or Markdown. Leave out --format csv.")
-    outcome = files.merged(paths)
-    comparison = gate.compare(outcome, files.load(against)) if against else None
-    if not isinstance(outcome, Result) and (merge or format is Format.CSV):
-        raise UserError(f"{paths[0]} is from `{files.command(outcome)}`. --merge and CSV are for an A/B.")
-    if merge and merge.exists():
-        raise UserError(f"{merge} exists. Name a new file for the merged result.")
-    if plots:
-        draw(outcome, plots)
-    if merge and isinstance(outcome, Result):
-        outcome.save(merge)
-        note(f"wrote {merge}")
-    if comparison:
-        _print("the gate", comparison, format)
-        note("the gate passed")
-    else:
-        show(outcome, format)
-
-
-def draw(outcome: files.ResultFile, folder: Path) -> None:
-    """Write a result's plots."""
-    from harness.attention import plot  # Matplotlib is slow to import.
-    from harness.report import plots
-
-    if not isinstance(outcome, Result | evaluation.Result):
-        raise UserError(f"a result of `{files.command(outcome)}` has no plot. --plots is for an A/B or an evaluation.")
-    written = plots.write(outcome, folder) if isinstance(outcome, Result) else plot.write(outcome, folder)
-    note(f"wrote {' and '.join(map(str, written))}" if written else "no row has enough samples to plot")
+    command.run(paths, format, plots, merge, against)
 
 
 def register(app: typer.Typer) -> None:

@@ -10,17 +10,17 @@ from dataclasses import asdict
 from datetime import UTC, datetime
 from pathlib import Path
 
-from harness.build.gpu import Gpu
 from harness.check import runner
 from harness.console import note
 from harness.errors import CheckFailed
-from harness.measure import arms, limits, monitor, proof
-from harness.measure.arms import Arm
+from harness.execute.arms import Arm
+from harness.execute.conditions import Conditions
+from harness.measure import limits, monitor, proof
 from harness.measure.budget import Budget
 from harness.measure.model_source import ModelFile, ModelSource
 from harness.measure.plan import Job, Lineup
 from harness.measure.programs import Programs
-from harness.measure.result import FORMAT, STOCK, ArmRecord, Check, Conditions, Model, Result, Row, Run, Sample
+from harness.measure.result import FORMAT, STOCK, ArmRecord, Check, Model, Result, Row, Run, Sample
 from harness.measure.suites import ModelRow, OpRow
 from harness.source.series import Series
 
@@ -31,14 +31,13 @@ _TRACE_BYTES = 6 << 30
 _CACHE_BYTES_A_TOKEN = 1 << 20
 
 
-def new_result(lineup: Lineup, series: Series, gpu: Gpu | None, only: Sequence[str]) -> Result:
+def new_result(lineup: Lineup, series: Series, only: Sequence[str]) -> Result:
     """A result with this run's conditions, and no rows yet."""
-    name, driver = (gpu.name, gpu.driver) if gpu else (None, None)
     off = lineup.legacy.patches_off(series)
     named = ",".join(patch.name for patch in series.patches if patch.name in only) or None
     return Result(
         FORMAT,
-        Conditions(name, driver, lineup.patched.build.info, named, arms.inherited_variables()),
+        Conditions.of(lineup.patched.build, named),
         flipped={patch.name: list(patch.kernels) for patch in series.patches if patch.name in off and patch.toggle},
         steps=[arm.name for arm in lineup.steps],
         arms={arm.name: ArmRecord(arm.toggles, arm.build.info) for arm in lineup.all},
@@ -95,7 +94,7 @@ class Experiment:
                 named = self._result.conditions.only
                 only = None if named and "," in named else named
                 outcomes = runner.run(self._lineup.patched.build, self._series, only=only, level="quick")
-                self._result.checks = [Check(o.name, o.arm, o.passed, o.cases, o.detail) for o in outcomes]
+                self._result.checks = list(map(Check.of, outcomes))
             self._models = dict(zip(sources, files, strict=True))
 
     def _record(self, job: Job, row: OpRow | ModelRow) -> Row:

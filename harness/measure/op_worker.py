@@ -7,8 +7,8 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
+from harness.execute.ggml import Backend, GgmlError, Graph, Tensor
 from harness.measure import fills, timing
-from harness.measure.ggml import Backend, GgmlError, Graph, Tensor
 from harness.measure.graphs import GraphSpec, OpCase
 
 # Repeated, this byte is a small positive number in every floating-point type.

@@ -7,8 +7,9 @@ from dataclasses import dataclass, field, replace
 from harness.build.builds import Build
 from harness.console import note
 from harness.errors import UserError
-from harness.measure import arms, proof, suites
-from harness.measure.arms import Arm
+from harness.execute import arms
+from harness.execute.arms import Arm
+from harness.measure import proof, suites
 from harness.measure.model_source import ModelSource
 from harness.measure.result import ALL_LEGACY, STOCK
 from harness.measure.suites import Expectation, ModelRow, OpRow, Suite
@@ -66,9 +67,9 @@ class Lineup:
 
 
 def line_up(
-    build: Build, stock: Build | None, series: Series, *, only: list[str], shares: bool, jobs: Sequence[Job] = ()
+    build: Build, stock: Build | None, series: Series, jobs: Sequence[Job], *, only: list[str], shares: bool
 ) -> Lineup:
-    """With `jobs`, the steps end where their rows need no more."""
+    """The steps end where the rows of `jobs` need no more."""
     controls = [Arm(STOCK, stock)] if stock else []
     if stock and only:
         controls.append(replace(arms.legacy(build, series), name=ALL_LEGACY))

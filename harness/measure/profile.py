@@ -4,10 +4,10 @@ from collections import defaultdict
 from dataclasses import dataclass
 from pathlib import Path
 
-from harness.measure import trace
+from harness.execute import trace
+from harness.execute.trace import Launch
 from harness.measure.programs import WARM_UP_STEPS, Programs
 from harness.measure.suites import Test
-from harness.measure.trace import Launch
 
 STEPS = 16
 

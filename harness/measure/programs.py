@@ -1,22 +1,21 @@
 """The command lines and the output of the programs that are timed and traced."""
 
 import json
-import os
-import sys
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
-from harness import paths, process
+from harness import process
 from harness.build.native import DECODE_LOGITS
 from harness.errors import CheckFailed
-from harness.measure import server, trace
-from harness.measure.arms import Arm, device
+from harness.execute import trace, workers
+from harness.execute.arms import Arm, device
+from harness.execute.trace import Launch
+from harness.measure import server
 from harness.measure.graphs import OpCase
 from harness.measure.suites import Context, Test
 from harness.measure.timing import Request, Timing
-from harness.measure.trace import Launch
 
 T = TypeVar("T")
 
@@ -34,11 +33,13 @@ class Programs:
 
     def time_ops(self, cases: Sequence[OpCase], worker: str = "op_worker") -> list[Timing]:
         request = self._request(cases, timed=True)
-        return self._run(_python(worker), lambda line: Timing(**line), len(cases), python_path(), request)
+        command = workers.command(f"harness.measure.{worker}")
+        return self._run(command, lambda line: Timing(**line), len(cases), workers.python_path(), request)
 
     def trace_ops(self, cases: Sequence[OpCase]) -> list[list[Launch]]:
         request = self._request(cases, timed=False)
-        launches = trace.kernels(_python("op_worker"), self.arm, env=python_path(), input=request, timeout=self.timeout)
+        command = workers.command("harness.measure.op_worker")
+        launches = trace.kernels(command, self.arm, env=workers.python_path(), input=request, timeout=self.timeout)
         cuts = [index for index, launch in enumerate(launches) if launch.name == _MARKER]
         if len(cuts) != len(cases):
             raise CheckFailed(f"the trace holds {len(cuts)} rows, not {len(cases)}")
@@ -148,12 +149,3 @@ def _variables(context: Context | None) -> dict[str, str]:
         # The copies need a unified cache. Without its lists of rows, one sequence has the graph of a separate one.
         variables["LLAMA_KV_ROWS_DISABLE"] = "1"
     return variables
-
-
-def _python(worker: str) -> list[str]:
-    return [sys.executable, "-P", "-m", f"harness.measure.{worker}"]
-
-
-def python_path() -> dict[str, str]:
-    """Lets a worker import what this process can, in a bundle too."""
-    return {"PYTHONPATH": os.pathsep.join([str(paths.PACKAGE.parent), *filter(None, sys.path)])}

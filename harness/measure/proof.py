@@ -4,9 +4,9 @@ from collections import Counter
 from collections.abc import Iterable
 
 from harness.errors import UserError
-from harness.measure.arms import Arm
+from harness.execute.arms import Arm
+from harness.execute.trace import Launch
 from harness.measure.suites import Expectation
-from harness.measure.trace import Launch
 from harness.source.series import Series
 
 

@@ -3,30 +3,19 @@
 import math
 from dataclasses import asdict, dataclass, field, fields, replace
 from pathlib import Path
+from typing import Self
 
+from harness.check.pool import CheckResult
 from harness.errors import UserError
+from harness.execute.conditions import Conditions
 from harness.measure.monitor import Snapshot
-from harness.measure.result_file import read, write
+from harness.result_file import read, write
 
 FORMAT = 1
 
 # The separately built pin, and the arm that it must match when `--only` leaves patches on in the legacy arm.
 STOCK = "stock"
 ALL_LEGACY = "all legacy"
-
-
-@dataclass
-class Conditions:
-    """What must be equal for samples to be pooled. `gpu` is None when the CPU was measured.
-
-    `only` holds the patches that `--only` named, in series order, with commas between.
-    """
-
-    gpu: str | None
-    driver: str | None
-    build: dict[str, str]
-    only: str | None
-    variables: dict[str, str]
 
 
 @dataclass
@@ -57,6 +46,10 @@ class Check:
     passed: bool
     cases: int
     detail: str
+
+    @classmethod
+    def of(cls, outcome: CheckResult) -> Self:
+        return cls(outcome.name, outcome.arm, outcome.passed, outcome.cases, outcome.detail)
 
 
 @dataclass

@@ -9,7 +9,7 @@ from harness import paths
 from harness.errors import UserError
 from harness.measure.graphs import GraphSpec, OpCase, TorchCall, Value
 from harness.measure.model_source import ModelSource
-from harness.measure.records import invalid, read_toml
+from harness.records import invalid, read_toml
 
 MAX_COPIES = 200
 REPETITIONS = 3

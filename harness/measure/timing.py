@@ -8,7 +8,7 @@ from collections.abc import Callable
 from dataclasses import asdict, dataclass
 
 from harness.measure.graphs import OpCase
-from harness.measure.records import structure
+from harness.records import structure
 
 # Ten times an H100's L2, so that a copy's data is long gone when its turn comes again.
 _COLD_BYTES = 512 << 20

@@ -11,8 +11,8 @@ from harness.build.builds import Build
 from harness.check import backend_ops, sanitizer
 from harness.check.pool import FEW_THREADS, TIMEOUT_SECONDS, CheckResult, Outcome, Pool
 from harness.errors import UserError
-from harness.measure.arms import Arm
-from harness.measure.result import Conditions
+from harness.execute.arms import Arm
+from harness.execute.conditions import Conditions
 from harness.pr import sections
 from harness.pr.branch import KEEP_EDITS, Branch
 from harness.pr.fixes import Fix

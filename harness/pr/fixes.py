@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from harness.errors import UserError
-from harness.measure.records import structure
+from harness.records import structure
 from harness.source.series import Selection, Series, read_text
 
 TESTS = "tests"

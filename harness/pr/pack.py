@@ -6,17 +6,18 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from harness import paths
+from harness import outputs, paths
 from harness.errors import UserError
 from harness.measure.model_source import ModelSource
 from harness.pr import branch as branches
 from harness.pr import fix_evidence, fixes, patch_evidence, results, rules
 from harness.pr.branch import Branch
 from harness.pr.fixes import Fix
-from harness.pr.sections import Section
+from harness.pr.sections import Section, Status
 from harness.report import text
 from harness.report.tables import Table
 from harness.source import commits, tree
+from harness.source import series as series_file
 from harness.source.series import DRAFTS, Patch, Series
 
 FORMAT = 1
@@ -35,6 +36,9 @@ class Pack:
 
     def summary(self) -> list[Table]:
         return [_statuses("Evidence", self.evidence), _statuses("Upstream's rules", self.rules)]
+
+    def failed(self) -> list[str]:
+        return [section.title for section in self.evidence + self.rules if section.status is Status.FAILED]
 
     def write(self, folder: Path) -> None:
         checklist = Path(__file__).with_name("checklist.md").read_text(encoding="utf-8")
@@ -62,6 +66,17 @@ class Pack:
             *(block for section in self.evidence for block in _details(section)),
         ]
         return "\n\n".join(blocks) + "\n"
+
+
+def make(name: str, files: Sequence[Path], model: ModelSource, folder: Path) -> Pack:
+    """Write the pack of a patch or a fix to `folder`."""
+    patches = series_file.load()
+    subject = find(patches, name)
+    outputs.require_new(folder, "Name a new folder with -o.")
+    with paths.cache_lock():
+        made = of_fix(patches, subject, files) if isinstance(subject, Fix) else of_patch(patches, subject, files, model)
+        made.write(folder)
+    return made
 
 
 def find(series: Series, name: str) -> Patch | Fix:

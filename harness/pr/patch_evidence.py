@@ -8,8 +8,9 @@ from harness.check import sanitizer
 from harness.check.pool import TIMEOUT_SECONDS, CheckResult
 from harness.console import note
 from harness.errors import CheckFailed
-from harness.measure import arms, profile
-from harness.measure.arms import LEGACY, PATCHED
+from harness.execute import arms
+from harness.execute.arms import LEGACY, PATCHED
+from harness.measure import profile
 from harness.measure.model_source import ModelSource
 from harness.measure.programs import Programs
 from harness.measure.result import ALL_LEGACY, STOCK, Check, Result

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from harness.check.result import CheckFile
 from harness.errors import UserError
 from harness.measure.result import Result
 from harness.report import files
-from harness.report.checks import CheckFile
 from harness.report.files import ResultFile
 from harness.source import commits
 from harness.source.checkout import Checkout

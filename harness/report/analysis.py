@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from harness.check.pool import CheckResult
+from harness.execute.arms import LEGACY, PATCHED
 from harness.measure import proof, stats
-from harness.measure.arms import LEGACY, PATCHED
 from harness.measure.result import ALL_LEGACY, STOCK, Check, Result, Row
 from harness.measure.stats import Speedup
 

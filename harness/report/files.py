@@ -6,10 +6,10 @@ from pathlib import Path
 
 from harness.attention import quality_result
 from harness.attention import result as evaluation
+from harness.check import result as checks
+from harness.check.result import CheckFile
 from harness.errors import UserError
 from harness.measure import result
-from harness.report import checks
-from harness.report.checks import CheckFile
 
 ResultFile = result.Result | CheckFile | evaluation.Result | quality_result.Result
 

@@ -5,13 +5,14 @@ from dataclasses import dataclass, replace
 
 from harness.attention import result as evaluation
 from harness.check.pool import CheckResult
+from harness.check.result import CheckFile
 from harness.errors import UserError
+from harness.execute.arms import LEGACY, PATCHED
+from harness.execute.conditions import Conditions
 from harness.measure import stats
-from harness.measure.arms import LEGACY, PATCHED
-from harness.measure.result import Check, Conditions, Result
+from harness.measure.result import Check, Result
 from harness.report import analysis, files, notes, text
 from harness.report.analysis import Findings
-from harness.report.checks import CheckFile
 from harness.report.files import ResultFile
 from harness.report.tables import RATIO, Table, ratio_cells
 from harness.report.text import Report

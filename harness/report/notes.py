@@ -4,7 +4,8 @@ import statistics
 from collections.abc import Sequence
 
 from harness.check.pool import CheckResult
-from harness.measure.result import Check, Conditions, Result
+from harness.execute.conditions import Conditions
+from harness.measure.result import Check, Result
 from harness.report.analysis import findings
 
 NO_GPU = "No GPU: this ran on the CPU. No CUDA patch was exercised, and there is no verdict on any."

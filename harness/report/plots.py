@@ -7,7 +7,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator, NullFormatter, PercentFormatter, StrMethodFormatter
 
 from harness import outputs, paths
-from harness.measure.arms import LEGACY, PATCHED
+from harness.execute.arms import LEGACY, PATCHED
 from harness.measure.result import Result
 from harness.report.analysis import Findings, findings
 

@@ -1,10 +1,21 @@
 """The tables of `harness profile`."""
 
 import statistics
+from collections.abc import Sequence
 
+from harness import paths
+from harness.build import builds, gpu
+from harness.console import note
+from harness.errors import UserError
+from harness.execute import arms
+from harness.execute.trace import Launch
 from harness.measure import profile
-from harness.measure.trace import Launch
+from harness.measure.model_source import ModelSource
+from harness.measure.profile import decode_steps
+from harness.measure.programs import Programs
+from harness.report import text
 from harness.report.tables import Table
+from harness.source import series
 
 
 def kernels(arm: str, steps: list[list[Launch]], *, instances: bool) -> Table:
@@ -33,3 +44,22 @@ def timeline(arm: str, steps: list[list[Launch]]) -> Table:
         reached = max(reached, launch.end)
     title = f"{arm}: one step with dependent launch on, {profile.span(step) / 1e3:,.1f} us from first kernel to last"
     return Table(title, ["Start us", "Duration", "Adds", "Grid of block", "Kernel"], rows)
+
+
+def show(source: ModelSource, only: Sequence[str], *, instances: bool, with_timeline: bool, timeout: float) -> None:
+    """Trace a model in both arms, and print each table as soon as it is known."""
+    patches, card = series.load(), gpu.detect()
+    for patch in only:
+        arms.toggle_of(patches, patch)
+    if card is None:
+        raise UserError("a profile needs an NVIDIA GPU, and none is visible. `harness doctor` shows what is missing.")
+    with paths.cache_lock():
+        build, file = builds.ensure(), source.fetch()
+        print(f"{source.name}{' (random weights)' if file.random_weights else ''} on {card.name}")
+        for arm in (arms.legacy(build, patches, *only), arms.patched(build)):
+            note(f"tracing the {arm.name} arm")
+            steps = decode_steps(Programs(arm, timeout), file.path, dependent_launch=False)
+            print(f"\n{text.plain_table(kernels(arm.name, steps, instances=instances))}")
+        if with_timeline:
+            steps = decode_steps(Programs(arms.patched(build), timeout), file.path, dependent_launch=True)
+            print(f"\n{text.plain_table(timeline(arms.PATCHED, steps))}")

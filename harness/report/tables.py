@@ -4,8 +4,8 @@ import math
 from dataclasses import dataclass
 from itertools import pairwise
 
+from harness.execute.arms import LEGACY, PATCHED
 from harness.measure import stats
-from harness.measure.arms import LEGACY, PATCHED
 from harness.measure.result import STOCK, Result
 from harness.measure.stats import Speedup
 from harness.models.shapes import FOLDED_SUFFIX

@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 
 from harness.attention import op
-from harness.measure.ggml import Backend, GgmlError
+from harness.execute.ggml import Backend, GgmlError
 
 
 def compute(backend, version, arrays, types, options):

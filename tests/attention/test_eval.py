@@ -7,12 +7,13 @@ import numpy as np
 import pytest
 
 from harness import paths
-from harness.attention import config, evaluate, inputs, report, result, worker
+from harness.attention import config, evaluate, inputs, result, worker
 from harness.attention.config import Setting
 from harness.attention.inputs import Capture
 from harness.attention.result import EXACT, Problem, Result, Row, Shape, Trial
 from harness.errors import UserError
-from harness.measure.result import Conditions
+from harness.execute.conditions import Conditions
+from harness.report import evaluation as report
 
 DEFAULT = Problem(Shape(4096, 256, 1024, 64), 4096, "f16", "uniform")
 

@@ -11,7 +11,7 @@ import pytest
 
 from harness.attention import reference
 from harness.check.pool import FEW_THREADS
-from harness.measure.ggml import GgmlError
+from harness.execute.ggml import GgmlError
 
 
 class RealOp:

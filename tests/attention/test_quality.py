@@ -4,12 +4,13 @@ import numpy as np
 import pytest
 
 from harness import paths
-from harness.attention import build, config, quality, quality_result, reference, result, retrieval
+from harness.attention import config, quality, quality_result, reference, result, retrieval
 from harness.attention.inputs import Capture
 from harness.attention.model import REWIND, Decoded, Model, Text
 from harness.attention.quality_result import ModelResult, Proof, RetrievalRun, TextRun
+from harness.build import builds
 from harness.errors import CheckFailed
-from harness.measure.result import Conditions
+from harness.execute.conditions import Conditions
 from harness.models import synth
 
 PROSE = (paths.PACKAGE.parent / "LICENSE").read_text() * 3
@@ -17,7 +18,7 @@ PROSE = (paths.PACKAGE.parent / "LICENSE").read_text() * 3
 
 @pytest.fixture
 def model(cpu_build):
-    build.add_driver(cpu_build)
+    builds.add_text_decoder(cpu_build)
     return Model(cpu_build, synth.ensure("tiny-qwen3"), threads=1)
 
 

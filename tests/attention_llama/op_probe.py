@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from harness.measure.ggml import Backend
+from harness.execute.ggml import Backend
 
 FIELDS = np.dtype(
     [(name, "i4") for name in ("version", "n_rows", "n_channels", "block", "window", "pooled")]

@@ -7,7 +7,8 @@ import pytest
 
 from harness import process
 from harness.build.native import DECODE_LOGITS
-from harness.measure import arms, server, suites
+from harness.execute import arms
+from harness.measure import server, suites
 from harness.measure.programs import Programs
 from harness.source import series
 

@@ -7,7 +7,7 @@ from harness import process
 from harness.build.builds import Build
 from harness.check import backend_ops, sanitizer
 from harness.check.pool import Pool
-from harness.measure import arms
+from harness.execute import arms
 from harness.source.series import Patch, Selection
 
 PASSED, FAILED, UNSUPPORTED = "'test', '1', '1', ''", "'test', '1', '0', 'test failed'", "'test', '0', '0', 'no'"

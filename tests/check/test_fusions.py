@@ -7,7 +7,7 @@ import pytest
 from harness.build.builds import Build
 from harness.check import fusions, references, twin
 from harness.check.scheduled import ScheduledGraph
-from harness.measure.ggml import Backend
+from harness.execute.ggml import Backend
 
 
 class TwoCpus(Backend):

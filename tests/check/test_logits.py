@@ -12,8 +12,8 @@ from harness.check.decode import Run, Schedule
 from harness.check.plan import Endurance, Variant
 from harness.check.pool import CheckResult, Pool
 from harness.errors import CheckFailed
-from harness.measure import arms
-from harness.measure.arms import Arm
+from harness.execute import arms
+from harness.execute.arms import Arm
 from harness.models import shapes, synth
 from harness.source import gguf_py, series
 from harness.source.series import Patch

@@ -8,8 +8,8 @@ from numpy.typing import NDArray
 from harness.build.builds import Build
 from harness.check import cases, extremes, formats, references, rope, rows
 from harness.check.pool import Pool
-from harness.measure import arms
-from harness.measure.ggml import Backend, Graph, Tensor
+from harness.execute import arms
+from harness.execute.ggml import Backend, Graph, Tensor
 
 
 @pytest.fixture(scope="module")

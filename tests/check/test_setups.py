@@ -11,7 +11,7 @@ from harness.check.decode import Run, Schedule
 from harness.check.plan import Setup
 from harness.check.pool import Pool
 from harness.errors import CheckFailed
-from harness.measure import arms
+from harness.execute import arms
 from harness.models import synth
 from harness.source import gguf_py
 

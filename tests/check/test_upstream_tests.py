@@ -5,7 +5,7 @@ import pytest
 
 from harness.build import builds
 from harness.check import upstream_tests
-from harness.measure import arms
+from harness.execute import arms
 
 
 @pytest.fixture(scope="module", autouse=True)

@@ -5,7 +5,7 @@ import pytest
 from harness import process
 from harness.check import backend_ops
 from harness.check.pool import FEW_THREADS
-from harness.measure import arms
+from harness.execute import arms
 from harness.source.series import Selection
 
 from . import library

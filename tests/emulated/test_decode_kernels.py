@@ -14,7 +14,7 @@ from harness import process
 from harness.check import backend_ops, cases, decode, plan, references
 from harness.check.decode import Run, Schedule
 from harness.check.pool import FEW_THREADS, Outcome
-from harness.measure import arms
+from harness.execute import arms
 from harness.models import synth
 from harness.source import series
 from harness.source.series import Selection

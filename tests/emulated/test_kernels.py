@@ -11,14 +11,14 @@ import pytest
 
 from harness.check import rows
 from harness.check.pool import FEW_THREADS
-from harness.measure import arms
+from harness.execute import arms
 
 from . import library
 
 WORKER = """
 import json, sys, pathlib
 from harness.check import references, rows
-from harness.measure.ggml import Backend
+from harness.execute.ggml import Backend
 outcome = references.compare(Backend(pathlib.Path(sys.argv[1]), "CPU"), rows.GROUPS[sys.argv[2]](True))
 print(json.dumps([outcome.cases, outcome.problems]))
 """

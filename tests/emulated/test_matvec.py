@@ -8,7 +8,7 @@ import pytest
 
 from harness.check import backend_ops, decode, references
 from harness.check.decode import Run, Schedule
-from harness.measure import arms
+from harness.execute import arms
 from harness.models import synth
 from harness.source.series import Selection
 

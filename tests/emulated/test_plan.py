@@ -7,7 +7,7 @@ import pytest
 
 from harness import process
 from harness.check.pool import FEW_THREADS
-from harness.measure import arms
+from harness.execute import arms
 
 from . import library
 

@@ -5,11 +5,12 @@ from dataclasses import replace
 
 import pytest
 
+from harness.check import result as checks
 from harness.check.runner import CheckResult
 from harness.errors import CheckFailed
-from harness.measure import arms, limits, monitor
-from harness.measure.result import Conditions
-from harness.report import checks
+from harness.execute import arms
+from harness.execute.conditions import Conditions
+from harness.measure import limits, monitor
 from harness.report.analysis import findings
 
 GAINS = {"fwht": 1.1, "matvec": 1.5, "prep": 1.2}

@@ -4,8 +4,9 @@ import numpy as np
 import pytest
 
 from harness.errors import UserError
-from harness.measure import arms, fills, op_worker, suites
-from harness.measure.ggml import Backend
+from harness.execute import arms
+from harness.execute.ggml import Backend
+from harness.measure import fills, op_worker, suites
 from harness.measure.programs import Programs
 from harness.models import mixes, writer
 

@@ -12,10 +12,12 @@ from harness import process
 from harness.build import gpu
 from harness.cli.main import main
 from harness.errors import CheckFailed
-from harness.measure import arms, profile, result, suites
-from harness.measure.ggml import HINT_HADAMARD, Backend
+from harness.execute import arms
+from harness.execute.ggml import HINT_HADAMARD, Backend
+from harness.execute.workers import python_path
+from harness.measure import profile, result, suites
 from harness.measure.graphs import OpCase
-from harness.measure.programs import Programs, python_path
+from harness.measure.programs import Programs
 from harness.measure.timing import Request
 from harness.models import synth
 from harness.report.analysis import findings

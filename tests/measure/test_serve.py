@@ -5,7 +5,8 @@ import time
 
 import pytest
 
-from harness.measure import arms, server, suites
+from harness.execute import arms
+from harness.measure import server, suites
 from harness.measure.programs import Programs
 
 SUITE = """

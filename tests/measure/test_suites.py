@@ -90,12 +90,11 @@ def test_each_context_has_a_process_and_a_lossy_row_says_so():
 def test_shares_end_at_the_last_patch_that_names_the_suite():
     real, build = series.load(), Build(Path("bin"), True, {})
     jobs = plan.jobs(plan.Selection(["decode"]), real, gpu=True)
-    steps = plan.line_up(build, None, real, only=[], shares=True, jobs=jobs).steps
+    steps = plan.line_up(build, None, real, jobs, only=[], shares=True).steps
     toggled = [patch for patch in real.patches if patch.toggle]
     last = [patch for patch in toggled if "decode" in patch.suites][-1]
     assert [arm.name for arm in steps] == [f"up to {patch.name}" for patch in toggled[: toggled.index(last)]]
     assert {last.name, "attn-cuda"} <= steps[-1].patches_off(real)
-    assert plan.line_up(build, None, real, only=[], shares=True).steps[-1].name == "up to fattn-split"
 
 
 def test_a_users_model_takes_the_tests_of_the_default_suites(tmp_path):

@@ -4,10 +4,11 @@ import pytest
 
 from harness.build.builds import Build
 from harness.errors import CheckFailed
-from harness.measure import arms, proof, trace
+from harness.execute import arms, trace
+from harness.execute.trace import Launch
+from harness.measure import proof
 from harness.measure.programs import Programs
 from harness.measure.suites import Expectation
-from harness.measure.trace import Launch
 
 BUILD = Build(Path("bin"), True, {})
 

@@ -6,7 +6,7 @@ import pytest
 from harness.build.builds import Build
 from harness.check import decode
 from harness.check.decode import Decoded, Run, Schedule
-from harness.measure import arms
+from harness.execute import arms
 
 
 @pytest.fixture

@@ -6,7 +6,7 @@ import pytest
 
 from harness import process
 from harness.build.builds import Build
-from harness.measure import arms
+from harness.execute import arms
 from harness.models import inspect, layout, mixes, random_weights, shapes, synth, writer
 from harness.models.shapes import Shape
 

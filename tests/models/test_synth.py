@@ -12,7 +12,7 @@ from harness.build.builds import Build
 from harness.check.decode import Decoded, distance
 from harness.cli.main import main
 from harness.errors import UserError
-from harness.measure import arms
+from harness.execute import arms
 from harness.models import inspect, layout, shapes, synth, writer
 from harness.source import gguf_py
 

@@ -10,12 +10,13 @@ import pytest
 
 from harness.build import builds, gpu
 from harness.check.pool import CheckResult
+from harness.check.result import CheckFile
+from harness.execute.conditions import Conditions
+from harness.execute.trace import Launch
 from harness.measure import profile
 from harness.measure.model_source import ModelFile, ModelSource
 from harness.measure.monitor import Snapshot
-from harness.measure.result import FORMAT, Check, Conditions, Result, Row, Run, Sample
-from harness.measure.trace import Launch
-from harness.report.checks import CheckFile
+from harness.measure.result import FORMAT, Check, Result, Row, Run, Sample
 
 EVIDENCE = ["test-backend-ops", "Sanitizers", "Models with random weights", "Speed", "Base build"]
 CHECKS = ["ops TWO", "memcheck two", "racecheck two", "sanitized kernels two", "logits tiny", "numpy graphs"]

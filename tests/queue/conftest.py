@@ -15,10 +15,11 @@ import pytest
 from harness import paths
 from harness.attention import result as evaluation
 from harness.check.pool import CheckResult
+from harness.check.result import CheckFile
 from harness.cli.main import main
+from harness.execute.conditions import Conditions
 from harness.measure.monitor import Snapshot
-from harness.measure.result import FORMAT, Check, Conditions, Result, Row, Run, Sample
-from harness.report.checks import CheckFile
+from harness.measure.result import FORMAT, Check, Result, Row, Run, Sample
 
 PERMISSIONS = {"owner": "admin", "maintainer": "write", "passer-by": "read"}
 

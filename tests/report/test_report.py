@@ -6,8 +6,9 @@ import pytest
 from matplotlib.image import imread
 
 from harness.cli.main import main
+from harness.execute.conditions import Conditions
 from harness.measure.monitor import Snapshot
-from harness.measure.result import FORMAT, Check, Conditions, Model, Result, Row, Run, Sample
+from harness.measure.result import FORMAT, Check, Model, Result, Row, Run, Sample
 from harness.report import text
 
 ODD_NAME = "=a|b *c* <i>$x^$\x1b[2J.gguf"

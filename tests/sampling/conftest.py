@@ -12,7 +12,7 @@ import pytest
 from harness import process
 from harness.build import builds, native
 from harness.check.pool import FEW_THREADS
-from harness.measure import arms
+from harness.execute import arms
 from harness.models import synth
 from harness.source import series
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from harness.measure.ggml import Backend
+from harness.execute.ggml import Backend
 
 libraries, device, k, folder = sys.argv[1:]
 logits, settings = (np.load(Path(folder, f"{name}.npy")) for name in ("logits", "settings"))

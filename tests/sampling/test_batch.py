@@ -6,7 +6,7 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from harness.measure import arms, trace
+from harness.execute import arms, trace
 
 from . import reference
 

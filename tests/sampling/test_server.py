@@ -7,7 +7,8 @@ import pytest
 from harness import paths
 from harness.build import gpu
 from harness.cli.main import main
-from harness.measure import arms, plan, result, server, suites
+from harness.execute import arms
+from harness.measure import plan, result, server, suites
 from harness.measure.programs import Programs
 from harness.models import synth
 from harness.report.analysis import findings

@@ -8,8 +8,8 @@ import pytest
 
 from harness import process
 from harness.check import backend_ops
-from harness.measure import arms
-from harness.measure.programs import python_path
+from harness.execute import arms
+from harness.execute.workers import python_path
 from harness.source.series import Selection
 
 from . import reference

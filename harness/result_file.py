@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 from harness import paths
 from harness.errors import UserError
-from harness.measure.records import structure
+from harness.records import structure
 
 T = TypeVar("T")
 

@@ -11,7 +11,7 @@ from pathlib import Path
 from harness import process
 from harness.build.native import TRACE_LIBRARY
 from harness.errors import CheckFailed, UserError
-from harness.measure.arms import Arm
+from harness.execute.arms import Arm
 
 _DOWNLOAD = "[download]"
 

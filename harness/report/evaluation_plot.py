@@ -8,8 +8,8 @@ from matplotlib.lines import Line2D
 from matplotlib.ticker import LogLocator
 
 from harness import outputs, paths
-from harness.attention import report
 from harness.attention.result import Result
+from harness.report import evaluation
 
 _MARKERS = "os^Dv<>"
 _LINEAR_BELOW = 0.01
@@ -30,8 +30,8 @@ def write(result: Result, folder: Path) -> list[Path]:
     panels = dict(zip(shapes, figure.subplots(1, len(shapes), sharey=True, squeeze=False)[0], strict=True))
     for row in rows:
         panels[row.problem.shape].plot(
-            report.milliseconds(row),
-            report.mean_error(row),
+            evaluation.milliseconds(row),
+            evaluation.mean_error(row),
             markers[row.problem.inputs],
             color=colours[row.setting],
             fillstyle="full" if row.problem.type == types[0] else "none",
@@ -57,7 +57,7 @@ def write(result: Result, folder: Path) -> list[Path]:
     keys += [key(name, marker) for name, marker in markers.items()]
     keys += [key(type, filled=type == types[0]) for type in types]
     figure.legend(handles=keys, loc="outside right center", frameon=False)
-    figure.suptitle(f"{report.device(result)}: {_CAPTION}", parse_math=False)
+    figure.suptitle(f"{evaluation.device(result)}: {_CAPTION}", parse_math=False)
     path = folder / "error.svg"
     outputs.require_replaceable(path, outputs.holds(_CAPTION), "a plot of an evaluation")
     # Text stays text in an SVG, and the same result gives the same bytes.

@@ -54,7 +54,7 @@ def toggle_of(series: Series, patch: str) -> str:
     raise UserError(f"the patch {patch!r} has no toggle to flip. Choose one of: {', '.join(_toggles(series))}.")
 
 
-def steps(build: Build, series: Series, suites: Set[str] = frozenset()) -> list[Arm]:
+def steps(build: Build, series: Series, suites: Set[str]) -> list[Arm]:
     """The arms between legacy and patched: each turns on one more patch, up to the last that names one of `suites`."""
     names, toggles = list(_toggles(series)), list(_toggles(series).values())
     last = max((i for i, name in enumerate(names) if suites & set(series.get(name).suites)), default=len(names) - 1)

@@ -1,0 +1,1 @@
+"""Runs the built programs, and ggml itself, in one arm."""
