@@ -1,5 +1,9 @@
 """Failures that end a command with one message and no traceback."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
 from harness.redact import redacted
 
 
@@ -23,3 +27,20 @@ class UserError(HarnessError):
     """Bad usage, bad input, or something missing on this machine."""
 
     exit_status = 2
+
+
+class Interrupted(Exception):
+    """Ctrl-C stopped a run whose `result` file `--resume` can complete."""
+
+    def __init__(self, result: Path) -> None:
+        self.result = result
+
+
+@contextmanager
+def resumable(result: Path) -> Iterator[None]:
+    try:
+        yield
+    except KeyboardInterrupt:
+        if result.exists():
+            raise Interrupted(result) from None
+        raise

@@ -1,11 +1,12 @@
 """Where the data and the cache are, and how to write to them safely."""
 
+import fcntl
 import os
 import shutil
 import tempfile
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
 
@@ -17,6 +18,9 @@ from harness.errors import UserError
 PACKAGE = Path(__file__).resolve().parent
 DATA_FOLDERS = ("patches", "ggml_kernels", "models", "bench", "eval")
 BUNDLE_MANIFEST = "bundle.json"
+
+_PARTIAL = ".partial-"
+_IN_USE = "in-use-by-ggml-kernels"
 
 _lock_guard = threading.Lock()
 
@@ -59,11 +63,27 @@ def require_space(path: Path, nbytes: int) -> None:
 
 
 @contextmanager
+def scratch_in(folder: Path) -> Iterator[Path]:
+    """An empty folder on the disk of `folder`, for the time of the block. Those of runs that were killed go first."""
+    folder.mkdir(parents=True, exist_ok=True)
+    for mark in folder.glob(f"{_PARTIAL}*/{_IN_USE}"):
+        with suppress(OSError), mark.open("r+b") as file:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            shutil.rmtree(mark.parent)
+    # Once the lock is let go, another run may remove the folder at the same time.
+    temporary = tempfile.TemporaryDirectory(dir=folder, prefix=_PARTIAL, ignore_cleanup_errors=True)
+    with temporary as top, Path(top, "lock").open("wb") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        Path(lock.name).rename(Path(top, _IN_USE))
+        (scratch := Path(top, "files")).mkdir()
+        yield scratch
+
+
+@contextmanager
 def atomic_write(path: Path) -> Iterator[Path]:
     """Yield a path at which to make a file or folder. It becomes `path` on success, and is removed otherwise."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=path.parent, prefix=".partial-") as scratch:
-        partial = Path(scratch) / path.name
+    with scratch_in(path.parent) as scratch:
+        partial = scratch / path.name
         yield partial
         partial.replace(path)
 

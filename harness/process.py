@@ -7,6 +7,7 @@ import subprocess
 import threading
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from functools import cache
 from pathlib import Path
 
 from harness.errors import CheckFailed, UserError
@@ -19,6 +20,7 @@ INTERRUPTS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 _GRACE_SECONDS = 5
 _QUOTED_LINES = 12
 _running: set[subprocess.Popen[str]] = set()
+_watchdog_guard = threading.Lock()
 
 
 class TimedOut(CheckFailed):
@@ -39,6 +41,25 @@ def _stop(child: subprocess.Popen[str]) -> None:
     finally:
         _signal_group(child, signal.SIGKILL)
         child.wait()
+
+
+@cache
+def _watchdog() -> int:
+    """A pipe to a process that stops the groups of its last line once the pipe closes, as it does after SIGKILL."""
+    script = 'while read -r line; do groups=$line; done; [ -z "$groups" ] || kill -s TERM -- $groups'
+    reader, writer = os.pipe()
+    streams = [
+        (os.POSIX_SPAWN_DUP2, reader, 0),
+        *((os.POSIX_SPAWN_OPEN, n, os.devnull, os.O_WRONLY, 0) for n in (1, 2)),
+    ]
+    os.posix_spawn("/bin/sh", ["sh", "-c", script], {}, file_actions=streams, setsid=True)
+    os.close(reader)
+    return writer
+
+
+def _tell_watchdog() -> None:
+    with _watchdog_guard, suppress(BrokenPipeError):
+        os.write(_watchdog(), " ".join(f"-{child.pid}" for child in list(_running)).encode() + b"\n")
 
 
 def terminate_all() -> None:
@@ -88,13 +109,15 @@ def spawn(
         )
     except OSError as error:
         raise UserError(f"cannot run {cmd[0]}: {error.strerror}. `harness doctor` lists what is missing.") from None
-    _running.add(child)
     with child:
         try:
+            _running.add(child)
+            _tell_watchdog()
             yield child
         finally:
             _running.discard(child)
             _stop(child)
+            _tell_watchdog()
 
 
 def run(

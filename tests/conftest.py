@@ -10,11 +10,12 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from harness import paths
 from harness.build import builds, gpu
-from harness.source import series, tree
+from harness.source import gguf_py, series, tree
 
 
 def pytest_configure() -> None:
@@ -190,3 +191,25 @@ def applied(miniature: Miniature) -> Miniature:
     """The miniature, with its series applied."""
     tree.apply(miniature.series(), upstream=str(miniature.upstream))
     return miniature
+
+
+@pytest.fixture
+def handmade() -> Callable[..., Path]:
+    """Writes a GGUF file with an F16 embedding, or with the `tensors` named. `a__b=1` sets the key `a.b`."""
+    gguf = gguf_py.load()
+
+    def write(path, *, seed=0, tensors=("token_embd.weight",), endianess="LITTLE", **keys):
+        path.parent.mkdir(exist_ok=True)
+        file = gguf.GGUFWriter(path, "llama", endianess=gguf.GGUFEndian[endianess])
+        for key, value in keys.items():
+            kind = gguf.GGUFValueType.get_type(value)
+            file.add_key_value(key.replace("__", "."), value, kind)
+        for name in tensors:
+            file.add_tensor(name, np.random.default_rng(seed).standard_normal((4, 64)).astype(np.float16))
+        file.write_header_to_file()
+        file.write_kv_data_to_file()
+        file.write_tensors_to_file()
+        file.close()
+        return path
+
+    return write

@@ -1,3 +1,5 @@
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -33,3 +35,15 @@ def test_the_lock_admits_threads_and_refuses_a_second_run(applied):
     assert second.returncode == 2
     assert "another run is using the cache" in second.stderr
     assert applied.harness("apply").returncode == 0
+
+
+def test_what_a_killed_run_left_is_removed_and_what_another_is_writing_is_not(tmp_path):
+    code = "import os, sys, pathlib; from harness import paths\n"
+    code += "with paths.atomic_write(pathlib.Path(sys.argv[1])) as p: p.write_text('half'); os.kill(os.getpid(), 9)"
+    (users := tmp_path / ".partial-mine").mkdir()
+    with paths.atomic_write(tmp_path / "b") as partial:
+        subprocess.run([sys.executable, "-c", code, tmp_path / "a"])
+        assert len(list(tmp_path.iterdir())) == 3
+        paths.write_if_changed(tmp_path / "a", b"whole")
+        partial.write_text("whole")
+    assert set(tmp_path.iterdir()) == {users, tmp_path / "a", tmp_path / "b"}

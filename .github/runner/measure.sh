@@ -11,7 +11,7 @@ trap 'chmod -R u+rwX "$scratch"; rm -rf "$scratch"' EXIT
 steps='
     tar -x || exit
     scripts/run.sh check -o ../results/check.json
-    scripts/run.sh ab --legacy -o ../results/ab.json
+    scripts/run.sh ab --legacy --changed ../changed -o ../results/ab.json
     scripts/run.sh eval -o ../results/eval.json
 '
 
@@ -20,6 +20,7 @@ steps='
 measure() {
     name=$1 tree=$2 job=$scratch/$1
     mkdir -p "$job/source" "$job/results" "$job/tmp" "$out/$name"
+    cp "$out/changed" "$job"
     set -- --bind "$job" /job --bind "$job/tmp" /tmp --bind "$3" /cache --proc /proc --dev /dev
     for path in /usr /bin /sbin /lib /lib64 /etc /sys "$(realpath /etc/resolv.conf)"; do
         set -- "$@" --ro-bind-try "$path" "$path"
@@ -40,7 +41,10 @@ measure() {
 }
 
 git fetch --quiet --no-tags -- origin "$commit"
-mkdir -p "$cache"
+mkdir -p "$cache" "$out"
+# Both sides time the suites of the patches that the commit touches. This file also keeps OUT from being empty, which
+# would fail the upload and stop the report.
+git -c core.quotePath=false diff --name-only --no-renames "HEAD...$commit" >"$out/changed" || :
 measure baseline HEAD "$cache"
 if merged=$(git merge-tree --write-tree HEAD "$commit"); then
     # A copy, so that nothing of a pull request reaches a later baseline.

@@ -25,4 +25,6 @@ jobs:
         run: |
           GOBIN=$RUNNER_TEMP/bin go install github.com/rhysd/actionlint/cmd/actionlint@v1.7.12
           echo "$RUNNER_TEMP/bin" >>"$GITHUB_PATH"
+      - name: Let bubblewrap make its namespaces, which Ubuntu 24.04 forbids
+        run: sudo sysctl -w kernel.apparmor_restrict_unprivileged_userns=0
       - run: .ci/run

@@ -10,7 +10,7 @@ from harness.attention.model import Model, Text
 from harness.build import builds, gpu
 from harness.build.builds import Build
 from harness.console import note
-from harness.errors import UserError
+from harness.errors import UserError, resumable
 from harness.models import inspect
 from harness.source import tree
 
@@ -34,6 +34,7 @@ class Decoding:
     tokens: int | None
     steps: int | None
     cache: str | None
+    budgets: list[str]
 
 
 def run_evaluation(chosen: Problems, *, cpu: bool, full: bool, output: Path | None, resume: bool) -> result.Result:
@@ -50,7 +51,7 @@ def run_evaluation(chosen: Problems, *, cpu: bool, full: bool, output: Path | No
     if not resume:
         outputs.require_new(path, "Pass --resume to add to it, or name another file.")
     earlier = result.load(path) if resume else None
-    with paths.cache_lock():
+    with paths.cache_lock(), resumable(path):
         outcome = evaluate.run(_build(cpu), jobs, data, path, precheck=precheck, earlier=earlier)
     note(f"wrote {path}")
     return outcome
@@ -84,7 +85,11 @@ def run_quality(
         texts=[each.name for each in texts],
         retrieval=replace(data.retrieval, text=filler.name),
     )
-    path = outputs.require_new(output or outputs.dated("quality", ".json"))
+    data = replace(data, max_kl=data.targets(chosen.budgets) or data.max_kl)
+    path = output or outputs.dated("quality", ".json")
+    outputs.require_replaceable(
+        path, lambda old: not quality_result.load(old).finished, "an unfinished test of quality"
+    )
     with paths.cache_lock():
         build = builds.add_text_decoder(_build(cpu))
         outcome = quality.run([Model(build, model, threads) for model in models], texts, filler, data, path)

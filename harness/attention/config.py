@@ -1,6 +1,10 @@
 """The shapes, settings and thresholds in eval/."""
 
+import math
+import re
+from collections.abc import Sequence
 from dataclasses import dataclass, field
+from fractions import Fraction
 
 from harness import paths
 from harness.attention.result import Shape
@@ -10,6 +14,10 @@ from harness.records import read_toml
 CACHES = ("f16", "q8_0")
 """The types of KV cache in which `quality` runs. CUDA transforms no other quantized one."""
 
+CONTROL = "1/1"
+"""This budget loses nothing, so its divergence is that of rounding alone."""
+
+_LEAST_ROWS = 16
 _MANUAL = "docs/evaluation.md"
 
 
@@ -85,6 +93,28 @@ class Quality:
             raise UserError(f"cannot decode {self.steps} of {self.tokens} tokens. Take 2 or more, and leave a prompt.")
         if not self.texts or not self.max_kl:
             raise ValueError("it needs a text and a budget")
+        for budget in self.max_kl:
+            self.rows(budget)
+
+    def rows(self, budget: str) -> float:
+        """How many of the context's rows a budget keeps exact. As for --attn-transform, it is a share or a count."""
+        try:
+            number = float(Fraction(budget)) if re.fullmatch(r"[\d./]{1,20}", budget) else 0
+        except (ValueError, ZeroDivisionError):
+            number = 0
+        if not (0 < number <= 1 or (budget.isdecimal() and number >= _LEAST_ROWS)):
+            raise UserError(
+                f"{budget!r} is no budget. Give a share such as 1/8, or a count of {_LEAST_ROWS} rows or more."
+            )
+        return number * self.tokens if number <= 1 else number
+
+    def targets(self, budgets: Sequence[str]) -> dict[str, float]:
+        """Each budget takes the target of the nearest one in `max_kl`."""
+
+        def nearest(budget: str) -> str:
+            return min(self.max_kl, key=lambda known: abs(math.log(self.rows(known) / self.rows(budget))))
+
+        return {budget: self.max_kl[nearest(budget)] for budget in budgets}
 
 
 def evaluation() -> Evaluation:

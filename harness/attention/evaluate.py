@@ -21,6 +21,9 @@ from harness.execute import arms, workers
 from harness.execute.conditions import Conditions
 from harness.records import structure
 
+MAX_VALUES = 1 << 28
+MAX_SCORES = 1 << 36
+
 # One thread, so that the processor time of a run on the CPU is its latency on an idle core.
 _ONE_THREAD = {"OMP_THREAD_LIMIT": "1", "OPENBLAS_NUM_THREADS": "1"}
 
@@ -50,6 +53,11 @@ def plan(
         for letter, size, reduced in (("n", shape.n, shape.n2), ("d", shape.d, shape.d2)):
             if reduced is not None and (reduced < 1 or size % reduced):
                 raise UserError(f"in the shape {shape}, {letter}' = {reduced} does not divide {letter} = {size}.")
+        if shape.n * shape.d > MAX_VALUES or (queries or shape.n) * shape.n > MAX_SCORES:
+            raise UserError(
+                f"the shape {shape} is past the limits: n x d may be {MAX_VALUES:,}, and queries x n {MAX_SCORES:,}. "
+                "Pass a smaller one, or fewer --queries."
+            )
         if queries and queries > shape.n:
             raise UserError(f"the shape {shape} has fewer rows than {queries} queries. Pass a smaller --queries.")
     if unknown := set(types) - inputs.TYPES.keys():

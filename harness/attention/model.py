@@ -20,10 +20,15 @@ from harness.build.native import DECODE_TEXT
 from harness.console import note
 from harness.errors import UserError
 from harness.execute import arms
-from harness.source import download
+from harness.models import inspect
 
 REWIND = -1
 """Among the tokens of the decode steps, this one goes back to the end of the prefix."""
+MAX_TEXT_BYTES = 256 << 20
+
+_CHARACTERS_A_TOKEN = 8
+# The last tokens of a text that was cut may differ from those of the whole.
+_SPARE_TOKENS = 256
 
 
 @dataclass(frozen=True)
@@ -33,6 +38,10 @@ class Text:
 
     @classmethod
     def read(cls, path: Path, name: str | None = None) -> "Text":
+        if path.stat().st_size > MAX_TEXT_BYTES:
+            raise UserError(
+                f"{path} is larger than the limit of {MAX_TEXT_BYTES >> 20} MiB for a text. Name a shorter one."
+            )
         try:
             content = path.read_text(encoding="utf-8-sig")
         except UnicodeDecodeError:
@@ -59,7 +68,7 @@ class Model:
 
     @cached_property
     def sha256(self) -> str:
-        return download.sha256(self.path)
+        return inspect.validate(self.path).sha256()
 
     def tokenize(self, pieces: Sequence[str]) -> tuple[list[int], list[list[int]]]:
         """The tokens that start a sequence, and those of each piece."""
@@ -67,7 +76,13 @@ class Model:
         return reply["start"], reply["tokens"]
 
     def first_tokens(self, text: Text, count: int) -> list[int]:
-        start, (tokens,) = self.tokenize([text.content])
+        """Only about as much of the text is tokenized as they need."""
+        length = _CHARACTERS_A_TOKEN * (count + _SPARE_TOKENS)
+        while True:
+            start, (tokens,) = self.tokenize([text.content[:length]])
+            if len(tokens) >= count + _SPARE_TOKENS or length >= len(text.content):
+                break
+            length *= 4
         if len(start + tokens) < count:
             raise UserError(
                 f"{text.name} has {len(start + tokens)} tokens, and {count} are needed. "

@@ -11,7 +11,7 @@ import numpy as np
 import scipy
 
 from harness.attention import retrieval
-from harness.attention.config import Quality
+from harness.attention.config import CONTROL, Quality
 from harness.attention.model import REWIND, Decoded, Model, Text
 from harness.attention.quality_result import FORMAT, KIND, ModelResult, Proof, Result, RetrievalRun, TextRun
 from harness.attention.reference import Array
@@ -67,7 +67,7 @@ def run(models: Sequence[Model], texts: Sequence[Text], filler: Text, config: Qu
     result.save(path)
 
     def runs(model: Model, label: str, prefix: list[int], steps: list[int]) -> Iterator[tuple[str, Array, Proof]]:
-        for budget in (EXACT, *config.max_kl):
+        for budget in dict.fromkeys((EXACT, CONTROL, *config.max_kl)):
             note(f"{model.path.name}, {label}, {budget}")
             decoded = model.decode(prefix, steps, None if budget == EXACT else budget, config.cache)
             yield budget, decoded.logits, prove(decoded, len(steps) - steps.count(REWIND), budget)

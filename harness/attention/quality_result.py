@@ -4,7 +4,7 @@ import statistics
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
-from harness.attention.config import Quality
+from harness.attention.config import CONTROL, Quality
 from harness.execute.conditions import Conditions
 from harness.result_file import read, write
 
@@ -63,6 +63,11 @@ class ModelResult:
         means = [run.kl for run in self.texts if run.budget == budget]
         return statistics.fmean(means) if means else None
 
+    def excess(self, budget: str) -> float | None:
+        """The divergence beyond that of rounding. A file that has no control counts all of it."""
+        kl = self.kl(budget)
+        return None if kl is None else max(0, kl - (self.kl(CONTROL) or 0))
+
 
 @dataclass
 class Result:
@@ -82,9 +87,10 @@ class Result:
             return ["the run was not finished. Run `harness quality` again; the prompts that it read are kept."]
         return [
             f"{model.name} at {budget}: a KL divergence of {kl:.4f} is above {limit:g}"
+            + (f", besides the {floor:.4f} of rounding" if (floor := model.kl(CONTROL)) else "")
             for model in self.models
             for budget, limit in self.config.max_kl.items()
-            if (kl := model.kl(budget) or 0) > limit
+            if (kl := model.excess(budget) or 0) > limit
         ]
 
     def save(self, path: Path) -> None:

@@ -7,7 +7,7 @@ from itertools import groupby
 from pathlib import Path
 
 from harness.execute.conditions import Conditions
-from harness.result_file import read, write
+from harness.result_file import read, require_measurements, write
 
 KIND = "attention-eval"
 FORMAT = 1
@@ -52,7 +52,8 @@ class Trial:
     memory: int
 
     def __post_init__(self) -> None:
-        if not (0 <= (self.error or 0) < math.inf and 0 < self.ns < math.inf and self.memory > 0):
+        require_measurements([self.ns, self.memory])
+        if not 0 <= (self.error or 0) < math.inf:
             raise ValueError("a measurement is out of range")
 
     @property

@@ -11,9 +11,10 @@ from harness.build import gpu, native, runtime, toolkit
 from harness.build.cmake import BuildFolder
 from harness.build.toolkit import Toolkit
 from harness.console import note
-from harness.errors import UserError
+from harness.errors import CheckFailed, UserError
 from harness.source import series, tree
 from harness.source.checkout import Checkout
+from harness.source.series import Series
 
 TOOLS = ("llama-bench", "test-backend-ops", "llama-perplexity", "llama-quantize", "llama-completion")
 UPSTREAM_TESTS = ("test-llama-archs", "test-thread-safety")
@@ -22,6 +23,7 @@ CUDA_BUILD_BYTES = 2_000_000_000
 NO_GPU = "found no NVIDIA GPU, so this is a CPU build; --arch builds for another machine's GPU"
 QUICK = "GGML_KERNELS_QUICK_BUILD"
 
+_CASES = "test-backend-ops"
 _CPU_BUILD_BYTES = 500_000_000
 _OPTIONS = (
     "-DCMAKE_BUILD_TYPE=Release",
@@ -137,10 +139,25 @@ def ensure(
             targets = (*TOOLS, *UPSTREAM_TESTS)
         folder = configured(checkout, cuda, arch)
         folder.build(["ggml-cpu", *(["ggml-cuda"] if cuda else []), *targets, *(["llama-server"] if server else [])])
+        if not base and _CASES in targets:
+            _require_cases_compiled(folder, patches, only)
         native.build_decoder(folder)
         if cuda:
             native.build_tracer(folder, cuda)
     return Build(folder.path / "bin", cuda is not None, info, cuda.runtime_folders() if cuda else ())
+
+
+def _require_cases_compiled(folder: BuildFolder, patches: Series, only: str | None) -> None:
+    """Otherwise upstream's cases of the same op would pass in their name."""
+    applied = patches.patches if only is None else patches.with_dependencies(only)
+    read = folder.inputs(f"{_CASES}.cpp")
+    for patch in applied:
+        for file in patch.test_files:
+            if (folder.checkout.path / patches.tree_path(file)).resolve() not in read:
+                raise CheckFailed(
+                    f"nothing compiled ggml_kernels/{file}, so its cases cannot run. "
+                    f"Give the patch {patch.name!r} a hook that includes it in tests/{_CASES}.cpp."
+                )
 
 
 def as_applied(*, base: bool, cpu: bool, arch: str | None) -> Build:

@@ -9,6 +9,7 @@ import subprocess
 import sysconfig
 import time
 from collections.abc import Sequence
+from pathlib import Path
 
 from rich.progress import MofNCompleteColumn, Progress
 
@@ -98,6 +99,13 @@ class BuildFolder:
         """The name of everything that Ninja can make here."""
         listing = process.output(["ninja", "-t", "targets", "all"], "run Ninja", env=self._env, cwd=self.path)
         return [line.rpartition(": ")[0] for line in listing.splitlines()]
+
+    def inputs(self, name: str) -> set[Path]:
+        """Every file that the compiler read for the source file `name`, when it last compiled it."""
+        objects = [entry["output"] for entry in self.compile_commands() if Path(entry["file"]).name == name]
+        command = ["ninja", "-t", "deps", *(os.path.relpath(self.path / output, self.path) for output in objects)]
+        listing = process.output(command, "run Ninja", env=self._env, cwd=self.path) if objects else ""
+        return {(self.path / line.strip()).resolve() for line in listing.splitlines() if line.startswith(" ")}
 
     def build(self, targets: Sequence[str]) -> None:
         """Bring the targets up to date."""

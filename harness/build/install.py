@@ -3,7 +3,6 @@
 import json
 import os
 import shutil
-import tempfile
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -11,6 +10,7 @@ from harness import paths, process
 from harness.build import gpu, payload
 from harness.build.payload import Payload
 from harness.errors import CheckFailed, UserError
+from harness.records import parse_json
 from harness.source.download import sha256
 
 TOOLS = ("llama-server", "llama-cli", "llama-bench")
@@ -26,22 +26,27 @@ def _links(prefix: Path) -> dict[Path, Path]:
     return {prefix / "bin" / tool: Path(folder, tool) for tool in TOOLS}
 
 
-def _own_files(folder: Path) -> set[str]:
-    """The files that an earlier install wrote, and that nobody has changed since."""
+def _write_manifest(folder: Path, manifest: dict[str, object]) -> None:
+    paths.write_if_changed(folder / MANIFEST, json.dumps(manifest, indent=1, sort_keys=True).encode())
+
+
+def _own_files(folder: Path) -> dict[str, str]:
+    """The hashes of the files that an earlier install wrote, and that nobody has changed since."""
     path = folder / MANIFEST
     if not path.exists():
-        return set()
+        return {}
     try:
-        manifest = json.loads(path.read_bytes())
+        manifest = parse_json(path)
         if manifest["format"] != _FORMAT:
             raise ValueError
-        listed = [file for file in folder.iterdir() if file.name in manifest["files"] and file.is_file()]
-        return {file.name for file in listed if sha256(file) == manifest["files"][file.name]}
-    except (ValueError, KeyError, TypeError):
+        written = {*manifest["files"].items(), *manifest.get("replacing", {}).items()}
+        listed = (file for file in folder.iterdir() if file.name in dict(written) and file.is_file())
+        return dict({(file.name, sha256(file)) for file in listed} & written)
+    except (ValueError, KeyError, TypeError, AttributeError):
         raise UserError(f"{path} is damaged, or of a later version. Delete {folder}, and install again.") from None
 
 
-def _require_room(prefix: Path, names: Iterable[str]) -> set[str]:
+def _require_room(prefix: Path, names: Iterable[str]) -> dict[str, str]:
     """Refuse a prefix that cannot be written or has someone else's file in the way. Return the files that are ours."""
     for folder in (prefix / "bin", prefix / FOLDER):
         nearest = next(path for path in (folder, *folder.parents) if os.path.lexists(path))
@@ -67,15 +72,17 @@ def write(prefix: Path, carried: Payload) -> list[Path]:
     paths.require_space(folder, carried.size)
     for each in (folder, prefix / "bin"):
         each.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=folder, prefix=".partial-") as scratch:
-        copies = [Path(shutil.copy(source, Path(scratch, name))) for name, source in carried.files.items()]
+    with paths.scratch_in(folder) as scratch:
+        copies = [Path(shutil.copy(source, scratch / name)) for name, source in carried.files.items()]
         manifest = {"format": _FORMAT, "build": carried.info, "files": {copy.name: sha256(copy) for copy in copies}}
         with process.uninterrupted():
-            for name in own - carried.files.keys():
+            # Should the run be killed among the renames, the next one knows both versions of a file.
+            _write_manifest(folder, manifest | {"replacing": own})
+            for name in own.keys() - carried.files.keys():
                 (folder / name).unlink()
             for copy in copies:
                 copy.replace(folder / copy.name)
-            paths.write_if_changed(folder / MANIFEST, json.dumps(manifest, indent=1, sort_keys=True).encode())
+            _write_manifest(folder, manifest)
             for link, target in links.items():
                 if not link.is_symlink():
                     link.symlink_to(target)

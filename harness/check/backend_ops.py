@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from subprocess import CompletedProcess
@@ -13,6 +14,8 @@ from harness.source.series import Patch, Selection
 
 # The text of a failure comes in front of its row, on the same line.
 _ROW = re.compile(r"^(.*?)INSERT INTO test_backend_ops \((.*?)\) VALUES \('(.*)'\);$", re.MULTILINE)
+# A name, with the parameters of one case if it has them.
+_OP = re.compile(r"\w+(?:\([^()]*\))?")
 
 
 def command(arm: Arm, selection: Selection) -> list[str | Path]:
@@ -49,15 +52,31 @@ def known_fault(completed: CompletedProcess[str]) -> Outcome:
     return Outcome(outcome.cases + aborted, [], f"known fault of the pin: {outcome.problems[0].splitlines()[0]}")
 
 
+def singly(selections: Sequence[Selection]) -> list[Selection]:
+    """One for each op. In a list with commas, the cases of one would pass for all."""
+    return [replace(selection, op=op) for selection in selections for op in _OP.findall(selection.op)]
+
+
+def listed(patch: Patch) -> list[Selection]:
+    """The cases that both arms have to pass."""
+    return singly([*map(Selection, patch.ops), *patch.tests])
+
+
+def name(selection: Selection) -> str:
+    return f"ops {selection.op} {selection.params}".strip()
+
+
 def add(pool: Pool, patches: Sequence[Patch], arms: Sequence[Arm]) -> None:
     """Give each selection its own process, so that one which selects nothing fails, and an abort stops no other."""
-    faults = [selection for patch in patches for selection in patch.faults]
-    selections = [selection for patch in patches for selection in (*map(Selection, patch.ops), *patch.tests)]
-    for selection in dict.fromkeys(selections + faults):
+    for patch in patches:
+        if patch.toggle and patch.test_files and not (patch.ops or patch.tests or patch.faults):
+            unlisted = Outcome(0, [f"its entry has no `ops`, so no case of {patch.test_files[0]} runs"])
+            pool.check(f"ops of {patch.name}", arms[0].name, partial(replace, unlisted))
+    faults = [selection for patch in patches for selection in singly(patch.faults)]
+    for selection in dict.fromkeys([selection for patch in patches for selection in listed(patch)] + faults):
         for arm in arms:
             verdict = known_fault if selection in faults and arm.name == LEGACY else judge
-            name = f"ops {selection.op} {selection.params}".strip()
-            pool.check(name, arm.name, partial(_run, arm, selection, verdict))
+            pool.check(name(selection), arm.name, partial(_run, arm, selection, verdict))
 
 
 def _run(arm: Arm, selection: Selection, verdict: Callable[[CompletedProcess[str]], Outcome]) -> Outcome:

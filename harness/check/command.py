@@ -12,6 +12,7 @@ from harness.build import builds, gpu
 from harness.check import plan, result, runner
 from harness.check.pool import label
 from harness.check.result import FORMAT, KIND, CheckFile
+from harness.console import lines, printable
 from harness.errors import CheckFailed, UserError
 from harness.execute import arms
 from harness.execute.conditions import Conditions
@@ -56,11 +57,14 @@ def run(options: Options) -> None:
         )
     seconds = round(time.monotonic() - start, 1)
 
-    rows = [(c.name, c.arm, "passed" if c.passed else "FAILED", c.cases, c.seconds, c.detail) for c in checks]
+    rows = [
+        (printable(c.name), c.arm, "passed" if c.passed else "FAILED", c.cases, c.seconds, lines(c.detail))
+        for c in checks
+    ]
     print(tabulate(rows, ["Check", "Arm", "Result", "Cases", "Seconds", "Detail"]))
     failed = [check for check in checks if not check.passed]
     print(f"\n{len(checks) - len(failed)} of {len(checks)} checks passed in {seconds} s.")
-    weights = f"the models{' but ' + ', '.join(trained) if trained else ''} have random weights"
+    weights = f"the models{' but ' + printable(', '.join(trained)) if trained else ''} have random weights"
     print(f"On {card.name}; {weights}." if card else "There is no GPU: no CUDA patch was exercised.")
 
     if options.output:

@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass, field
-from typing import Self, TypeVar
+from typing import Any, Self, TypeVar
 
 from harness.console import note
 from harness.errors import CheckFailed
@@ -29,14 +29,17 @@ class Outcome:
 
 @dataclass(frozen=True)
 class CheckResult:
-    """One check in one arm. `seconds` includes any wait for the runs that it reads."""
+    """One check in one arm. `seconds` includes any wait for the runs that it reads.
+
+    The `figures` are numbers. Those of a failed check need not be finite.
+    """
 
     name: str
     arm: str
     passed: bool
     cases: int
     detail: str
-    figures: dict[str, float] = field(default_factory=dict)
+    figures: dict[str, Any] = field(default_factory=dict)
     seconds: float = 0.0
 
 

@@ -12,8 +12,6 @@ from harness.result_file import read, write
 KIND = "check"
 FORMAT = 1
 
-_MAX_BYTES = 64 << 20
-
 
 @dataclass
 class CheckFile:
@@ -47,8 +45,6 @@ def require_replaceable(path: Path, gpu: str | None, only: str | None) -> None:
     """Refuse to write over anything but an earlier check of the same patches on the same model of GPU."""
 
     def is_own(existing: Path) -> bool:
-        if existing.stat().st_size > _MAX_BYTES:
-            return False
         earlier = load(existing).conditions
         return (earlier.gpu, earlier.only) == (gpu, only)
 

@@ -58,9 +58,12 @@ def quality_command(
     threads: Threads = None,
     output: Output = None,
     cache: Annotated[str | None, typer.Option(metavar="f16|q8_0", help="The type of the KV cache.")] = None,
+    budget: Annotated[
+        list[str] | None, typer.Option(metavar="SHARE", help="Such as 1/16, instead of 1/8 and 1/4. Repeatable.")
+    ] = None,
 ) -> None:
     """Measure a model's KL divergence from exact attention at each budget, and its retrieval of several keys."""
-    decoding = command.Decoding(text or [], tokens, steps, cache)
+    decoding = command.Decoding(text or [], tokens, steps, cache, budget or [])
     show(command.run_quality(models, decoding, cpu=cpu, threads=threads, output=output))
 
 

@@ -1,4 +1,4 @@
-"""`harness apply`, `harness export` and `harness recover`."""
+"""`harness apply`, `harness new`, `harness export` and `harness recover`."""
 
 import time
 from pathlib import Path
@@ -10,7 +10,7 @@ from tabulate import tabulate
 from harness.console import note
 from harness.errors import CheckFailed, UserError
 from harness.recover import recover
-from harness.source import copies, series, tree
+from harness.source import copies, new_patch, series, tree
 from harness.source import export as exporting
 
 
@@ -24,6 +24,11 @@ def apply(
 ) -> None:
     """Make the patched tree, one commit a patch, and print its path."""
     print(tree.apply(series.load(), only=only, upstream=upstream).path)
+
+
+def new(name: Annotated[str, typer.Argument(help="Such as pad.")]) -> None:
+    """Start a patch with a working kernel, its toggle, test cases and suite, and print the files to edit."""
+    print(*new_patch.create(name), sep="\n")
 
 
 def export(
@@ -66,5 +71,6 @@ def recover_command(
 def register(app: typer.Typer) -> None:
     """Add the commands to `app`."""
     app.command()(apply)
+    app.command()(new)
     app.command()(export)
     app.command("recover")(recover_command)

@@ -12,6 +12,7 @@ from harness.source.series import Series
 
 PATCHED = "patched"
 LEGACY = "legacy"
+STEP = "up to "
 
 # Upstream's switches change results, and ours are set by the arm alone.
 _CLEARED = re.compile(r"(GGML_(?!KERNELS_)|LLAMA_|CUDA_INJECTION|CUDA_LAUNCH_BLOCKING)")
@@ -29,6 +30,8 @@ class Arm:
         inherited = {name: value for name, value in os.environ.items() if not _CLEARED.match(name)}
         # On a busy machine, threads that spin at each barrier make a small model many times slower.
         defaults = {} if self.build.cuda else {"OMP_WAIT_POLICY": "passive"}
+        # After a failed assertion ggml starts gdb, whose output would bury the message.
+        defaults["GGML_NO_BACKTRACE"] = "1"
         return defaults | inherited | self.build.env() | self.toggles | extra
 
     def patches_off(self, series: Series) -> set[str]:
@@ -58,7 +61,7 @@ def steps(build: Build, series: Series, suites: Set[str]) -> list[Arm]:
     """The arms between legacy and patched: each turns on one more patch, up to the last that names one of `suites`."""
     names, toggles = list(_toggles(series)), list(_toggles(series).values())
     last = max((i for i, name in enumerate(names) if suites & set(series.get(name).suites)), default=len(names) - 1)
-    return [Arm(f"up to {name}", build, dict.fromkeys(toggles[i + 1 :], "1")) for i, name in enumerate(names[:last])]
+    return [Arm(STEP + name, build, dict.fromkeys(toggles[i + 1 :], "1")) for i, name in enumerate(names[:last])]
 
 
 def device(build: Build) -> str:

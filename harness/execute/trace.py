@@ -2,7 +2,7 @@
 
 import re
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import cache
 from itertools import pairwise
@@ -110,3 +110,8 @@ def last_steps(launches: list[Launch], count: int) -> list[list[Launch]]:
     if len(steps) < count:
         raise CheckFailed(f"the trace holds {len(steps)} whole decode steps, and {count} are needed")
     return steps[-count:]
+
+
+def ran(kernel: str, launched: Iterable[str]) -> bool:
+    """A kernel's name also stands for its variants: `fattn_split` for `fattn_split_long`."""
+    return any(f"{name}_".startswith(f"{kernel}_") for name in launched)

@@ -13,16 +13,20 @@ from pathlib import Path
 from harness.check import runner
 from harness.console import note
 from harness.errors import CheckFailed
-from harness.execute.arms import Arm
+from harness.execute.arms import LEGACY, PATCHED, Arm
 from harness.execute.conditions import Conditions
-from harness.measure import limits, monitor, proof
+from harness.measure import limits, monitor, proof, stats
 from harness.measure.budget import Budget
 from harness.measure.model_source import ModelFile, ModelSource
 from harness.measure.plan import Job, Lineup
 from harness.measure.programs import Programs
 from harness.measure.result import FORMAT, STOCK, ArmRecord, Check, Model, Result, Row, Run, Sample
+from harness.measure.stats import Speedup
 from harness.measure.suites import ModelRow, OpRow
 from harness.source.series import Series
+
+MAX_SAMPLES = 15
+"""A doubtful row is sampled again until it has so many in each arm."""
 
 _MAX_TRACES_AT_ONCE = 10
 # The GPU memory that a traced process may need besides its model.
@@ -31,18 +35,23 @@ _TRACE_BYTES = 6 << 30
 _CACHE_BYTES_A_TOKEN = 1 << 20
 
 
-def new_result(lineup: Lineup, series: Series, only: Sequence[str]) -> Result:
+def new_result(lineup: Lineup, series: Series, only: Sequence[str], flags: list[str]) -> Result:
     """A result with this run's conditions, and no rows yet."""
     off = lineup.legacy.patches_off(series)
     named = ",".join(patch.name for patch in series.patches if patch.name in only) or None
     return Result(
         FORMAT,
         Conditions.of(lineup.patched.build, named),
-        flipped={patch.name: list(patch.kernels) for patch in series.patches if patch.name in off and patch.toggle},
+        flipped={patch.name: list(patch.kernels) for patch in series.patches if patch.name in off},
         steps=[arm.name for arm in lineup.steps],
         arms={arm.name: ArmRecord(arm.toggles, arm.build.info) for arm in lineup.all},
-        runs=[Run(datetime.now(UTC).isoformat(), monitor.snapshot())],
+        runs=[Run(datetime.now(UTC).isoformat(), monitor.snapshot(), flags=flags)],
     )
+
+
+def samples_wanted(speedup: Speedup | None, taken: int, most: int) -> int:
+    """A doubtful row gets two more rounds, in which each arm runs first once."""
+    return max(taken, min(taken + 2, most)) if speedup and speedup.is_doubtful else taken
 
 
 class Experiment:
@@ -58,7 +67,7 @@ class Experiment:
         self._models: dict[ModelSource, ModelFile] = {}
         self._records: dict[str, Row] = {}
 
-    def run(self, jobs: list[Job], *, check: bool) -> None:
+    def run(self, jobs: list[Job], *, check: bool, max_samples: int) -> None:
         self._result.save(self._path)
         with self._phase("checks and models"):
             self._prepare(jobs, check)
@@ -73,7 +82,11 @@ class Experiment:
             self._measure_limits(jobs)
         for job in jobs:
             with self._phase(f"{job.suite}: {job.name}"):
-                self._sample(job)
+                self._sample(job, self._lineup.all, dict.fromkeys((row.name for row in job.rows), job.samples))
+        while self._lineup.patched.build.cuda and (wanted := self._doubtful(max_samples)):
+            with self._phase("doubtful rows"):
+                for job in jobs:
+                    self._sample(job.keeping(set(wanted)), [self._lineup.legacy, self._lineup.patched], wanted)
 
     @contextmanager
     def _phase(self, name: str) -> Iterator[None]:
@@ -105,7 +118,9 @@ class Experiment:
             serving = [row.test.serving] if row.test.serving else []
             copied = [row.test.context.prompt] if row.test.context and row.test.context.prompt else []
             definition = _digest([file.path.name, file.path.stat().st_size, row.test.name, *serving, *copied])
-            model = Model(row.model.name, row.test.name, file.random_weights)
+            model = Model(
+                row.model.name, row.test.name, file.random_weights, file.arch, sorted(file.types), file.sha256
+            )
             # The weights are what limits one sequence with an empty cache, and no other test.
             nbytes = None if row.test.prompt or row.test.sequences or row.test.context else file.bytes_a_token
             record = Row(row.name, job.suite, definition, job.samples, model, nbytes)
@@ -136,7 +151,7 @@ class Experiment:
         return arm in self._lineup.of(row) and self._records[row.name].unproven.get(arm.name) != []
 
     def _trace_bytes(self, job: Job) -> int:
-        models = sum(self._models[row.model].path.stat().st_size for row in job.tests)
+        models = sum(self._models[row.model].nbytes for row in job.tests)
         depth = sum(row.test.context.depth for row in job.tests if row.test.context)
         return _TRACE_BYTES + models + depth * _CACHE_BYTES_A_TOKEN
 
@@ -169,11 +184,26 @@ class Experiment:
         for name, ns in limits.pytorch(programs, cases).items():
             self._records[name].torch_ns = ns
 
-    def _sample(self, job: Job) -> None:
+    def _doubtful(self, max_samples: int) -> dict[str, int]:
+        """How many samples each of this run's rows should have, if that is more than it has."""
+        rows = self._result.rows
+        wanted = {}
+        for row, speedup in zip(rows, stats.speedups([(r.times(LEGACY), r.times(PATCHED)) for r in rows]), strict=True):
+            taken = len(row.times(PATCHED))
+            if (
+                row.name in self._records
+                and not row.error
+                and (more := samples_wanted(speedup, taken, max_samples)) > taken
+            ):
+                wanted[row.name] = more
+        return wanted
+
+    def _sample(self, job: Job, arms: list[Arm], wanted: dict[str, int]) -> None:
         """Every other round runs the arms backwards, so that a drift favours none. A failure ends the job."""
-        for turn in range(job.samples):
-            for arm in self._lineup.all[:: -1 if turn % 2 else 1]:
-                rows = (row for row in job.rows if arm in self._lineup.of(row))
+        rounds = max((wanted[row.name] for row in job.rows), default=0)
+        for turn in range(rounds):
+            for arm in arms[:: -1 if turn % 2 else 1]:
+                rows = (row for row in job.rows if arm in self._lineup.of(row) and turn < wanted[row.name])
                 due = job.keeping({r.name for r in rows if len(self._records[r.name].samples[arm.name]) <= turn})
                 if not due.rows:
                     continue
@@ -185,7 +215,7 @@ class Experiment:
                         self._records[row.name].error = f"the {arm.name} arm failed: {error}"
                     return
                 self._result.save(self._path)
-                note(f"  sample {turn + 1}/{job.samples}, {arm.name}{self._progress(due, arm)}")
+                note(f"  sample {turn + 1}/{rounds}, {arm.name}{self._progress(due, arm)}")
 
     def _take(self, job: Job, arm: Arm) -> None:
         programs = Programs(arm, self._timeout)

@@ -1,9 +1,14 @@
 """Small ggml graphs described as data, in bench/graphs/."""
 
+import math
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from harness.measure import fills
+
+MAX_INTEGER = 2**31 - 1
+"""A larger argument would be cut short by a function that takes a C int."""
+MAX_ELEMENTS = 1 << 36
 
 Value = int | float | str
 TorchCall = list[Value | dict[str, Value]]
@@ -57,7 +62,10 @@ class GraphSpec:
         values = self.defaults | parameters
 
         def resolve(value: Value) -> Value:
-            return values.get(value, value) if isinstance(value, str) else value
+            resolved = values.get(value, value) if isinstance(value, str) else value
+            if isinstance(resolved, int) and abs(resolved) > MAX_INTEGER:
+                raise ValueError(f"{resolved} is past the limit of {MAX_INTEGER:,}")
+            return resolved
 
         def size(value: Value) -> int | str:
             if not isinstance(resolved := resolve(value), int) or resolved < 1:
@@ -73,6 +81,8 @@ class GraphSpec:
             if unknown := [value for value in row if isinstance(value, str)]:
                 raise ValueError(f"the value {unknown[0]!r} of {leaf.name!r} is no parameter or number")
             shape = list(map(size, leaf.shape))
+            if not 1 <= len(shape) <= 4 or math.prod(map(int, shape)) > MAX_ELEMENTS:
+                raise ValueError(f"{leaf.name!r} needs one to four sizes, and at most {MAX_ELEMENTS:,} elements")
             return replace(leaf, shape=shape, type=str(resolve(leaf.type)), fill=fill, values=row)
 
         inputs = list(map(bound, self.inputs))

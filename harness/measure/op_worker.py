@@ -54,11 +54,13 @@ def _fill(backend: Backend, graph: Graph, spec: GraphSpec, copies: list[dict[str
                 graph.copy(first, other)
 
 
-def _run(backend: Backend, case: OpCase, timed: bool) -> timing.Timing:
-    spec = case.graph
+def _run(backend: Backend, case: OpCase, mode: timing.Mode) -> timing.Timing:
+    spec, timed = case.graph, mode == "time"
     with backend.graph() as probe:
         add_copy(probe, spec)
         tensors = probe.count_tensors()
+    if mode == "build":
+        return timing.Timing(case.name, [], 0)
     with backend.graph(case.max_copies * tensors) as graph:
         first = add_copy(graph, spec)
         nbytes = sum(round(leaf.read * first[leaf.name].nbytes) for leaf in spec.inputs if leaf.role != "shared")
@@ -85,9 +87,9 @@ def main() -> None:
         backend = Backend(Path(request.libraries), request.device)
         for case in request.cases:
             doing = f"run {case.name!r}"
-            if not request.timed:
+            if request.mode == "trace":
                 _launch_marker(backend)
-            timing.reply(_run(backend, case, request.timed))
+            timing.reply(_run(backend, case, request.mode))
     except (GgmlError, OSError) as error:
         sys.exit(f"cannot {doing}: {error}")
 

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 from harness.build.builds import Build
-from harness.console import note
 from harness.errors import UserError
 from harness.execute import arms
 from harness.execute.arms import Arm
@@ -20,11 +19,14 @@ CPU_SUITE = "smoke"
 
 @dataclass(frozen=True)
 class Selection:
+    """`changed` holds paths of the repository, whose patches' suites run too."""
+
     suites: list[str] = field(default_factory=list)
     only: list[str] = field(default_factory=list)
-    model: ModelSource | None = None
+    models: list[ModelSource] = field(default_factory=list)
     rows: str | None = None
     samples: int | None = None
+    changed: list[str] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -78,19 +80,15 @@ def line_up(
     return Lineup(arms.legacy(build, series, *only), arms.patched(build), steps, controls)
 
 
-def jobs(selection: Selection, series: Series, *, gpu: bool) -> list[Job]:
+def jobs(selection: Selection, series: Series) -> list[Job]:
     """The selected rows, each once, grouped into processes."""
     try:
         pattern = re.compile(selection.rows or "")
     except re.error as error:
         raise UserError(f"--rows {selection.rows!r} is not a regular expression: {error}.") from None
-    chosen = _suites(selection, series)
-    if not gpu:
-        note(f"no GPU: running the suite {CPU_SUITE!r} on the CPU")
-        chosen = [suites.load(CPU_SUITE)]
     grouped: dict[object, Job] = {}
     seen: set[str] = set()
-    for suite in chosen:
+    for suite in _suites(selection, series):
         for row in _rows(suite, selection):
             if row.name not in seen and pattern.search(row.name):
                 proof.validate(row.name, row.expectation, series)
@@ -104,6 +102,13 @@ def jobs(selection: Selection, series: Series, *, gpu: bool) -> list[Job]:
     if not grouped:
         raise UserError(f"no row is selected. The chosen suites have: {'; '.join(sorted(seen)) or 'none'}.")
     return list(grouped.values())
+
+
+def on_the_cpu(selection: Selection, series: Series) -> tuple[list[Job], list[Job]]:
+    """The jobs of the small suite that a CPU runs, and those of the chosen suites, which need a GPU."""
+    small = jobs(replace(selection, suites=[CPU_SUITE], changed=[]), series)
+    chosen = jobs(replace(selection, rows=None), series) if selection.suites or selection.only else []
+    return small, [job for job in chosen if job.suite != CPU_SUITE]
 
 
 def _process_of(row: OpRow | ModelRow) -> object:
@@ -120,18 +125,19 @@ def needs_server(jobs: list[Job]) -> bool:
 
 
 def _suites(selection: Selection, series: Series) -> list[Suite]:
-    of_patches = [name for patch in selection.only for name in series.get(patch).suites]
-    if names := selection.suites or of_patches:
-        return [suites.load(name) for name in names]
-    return [suite for suite in map(suites.load, suites.names()) if suite.default]
+    names = selection.suites or [name for patch in selection.only for name in series.get(patch).suites]
+    chosen = list(map(suites.load, names)) or [suite for suite in map(suites.load, suites.names()) if suite.default]
+    touched = [name for patch in series.touched_by(selection.changed) for name in patch.suites]
+    touched += [name for name in suites.names() if f"bench/{name}.toml" in selection.changed]
+    return [*chosen, *map(suites.load, dict.fromkeys(touched))]
 
 
 def _rows(suite: Suite, selection: Selection) -> list[OpRow | ModelRow]:
-    """With `-m`, each of the suite's tests runs on that model, and op rows run only in a suite that was named."""
-    if selection.model is None:
+    """With `-m`, each of the suite's tests runs on those models, and op rows run only in a suite that was named."""
+    if not selection.models:
         return suite.rows
     tests = [row for row in suite.rows if isinstance(row, ModelRow)]
-    own = [row for row in tests if row.model == selection.model]
+    own = [row for row in tests if row.model in selection.models]
     # Which kernels another model needs is unknown, so only those that must be absent are checked.
-    borrowed = [replace(row, model=selection.model, expectation=Expectation()) for row in tests]
+    borrowed = [replace(row, model=model, expectation=Expectation()) for model in selection.models for row in tests]
     return [*(row for row in suite.rows if isinstance(row, OpRow) and selection.suites), *own, *borrowed]

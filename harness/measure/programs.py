@@ -15,7 +15,7 @@ from harness.execute.trace import Launch
 from harness.measure import server
 from harness.measure.graphs import OpCase
 from harness.measure.suites import Context, Test
-from harness.measure.timing import Request, Timing
+from harness.measure.timing import Mode, Request, Timing
 
 T = TypeVar("T")
 
@@ -31,13 +31,13 @@ class Programs:
     arm: Arm
     timeout: float
 
-    def time_ops(self, cases: Sequence[OpCase], worker: str = "op_worker") -> list[Timing]:
-        request = self._request(cases, timed=True)
+    def time_ops(self, cases: Sequence[OpCase], worker: str = "op_worker", mode: Mode = "time") -> list[Timing]:
+        request = self._request(cases, mode)
         command = workers.command(f"harness.measure.{worker}")
         return self._run(command, lambda line: Timing(**line), len(cases), workers.python_path(), request)
 
     def trace_ops(self, cases: Sequence[OpCase]) -> list[list[Launch]]:
-        request = self._request(cases, timed=False)
+        request = self._request(cases, "trace")
         command = workers.command("harness.measure.op_worker")
         launches = trace.kernels(command, self.arm, env=workers.python_path(), input=request, timeout=self.timeout)
         cuts = [index for index, launch in enumerate(launches) if launch.name == _MARKER]
@@ -84,8 +84,8 @@ class Programs:
         with server.running(command, test.sequences, env, self.timeout) as running:
             return [running.generate(test.serving, tokens) for tokens in lengths]
 
-    def _request(self, cases: Sequence[OpCase], *, timed: bool) -> str:
-        return json.dumps(asdict(Request(str(self.arm.build.bin), device(self.arm.build), list(cases), timed)))
+    def _request(self, cases: Sequence[OpCase], mode: Mode) -> str:
+        return json.dumps(asdict(Request(str(self.arm.build.bin), device(self.arm.build), list(cases), mode)))
 
     def _llama_bench(
         self, model: Path, prompts: list[int], generations: list[int], repeats: int, context: Context | None

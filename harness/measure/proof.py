@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 from harness.errors import UserError
 from harness.execute.arms import Arm
-from harness.execute.trace import Launch
+from harness.execute.trace import Launch, ran
 from harness.measure.suites import Expectation
 from harness.source.series import Series
 
@@ -22,11 +22,6 @@ def validate(row: str, expectation: Expectation, series: Series) -> None:
 
 def count_kernels(launches: Iterable[Launch]) -> dict[str, int]:
     return dict(Counter(launch.name for launch in launches if launch.is_kernel))
-
-
-def ran(kernel: str, launched: Iterable[str]) -> bool:
-    """A kernel's name also stands for its variants: `fattn_split` for `fattn_split_long`."""
-    return any(f"{name}_".startswith(f"{kernel}_") for name in launched)
 
 
 def violations(expectation: Expectation, arm: Arm, series: Series, launched: dict[str, int]) -> list[str]:

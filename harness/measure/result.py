@@ -1,17 +1,20 @@
 """The result file: every sample, and the conditions under which it was taken."""
 
-import math
+import statistics
 from dataclasses import asdict, dataclass, field, fields, replace
 from pathlib import Path
 from typing import Self
 
 from harness.check.pool import CheckResult
 from harness.errors import UserError
+from harness.execute import trace
+from harness.execute.arms import LEGACY, PATCHED
 from harness.execute.conditions import Conditions
 from harness.measure.monitor import Snapshot
-from harness.result_file import read, write
+from harness.result_file import read, require_measurements, write
+from harness.source import series
 
-FORMAT = 1
+FORMAT = 2
 
 # The separately built pin, and the arm that it must match when `--only` leaves patches on in the legacy arm.
 STOCK = "stock"
@@ -26,7 +29,10 @@ class ArmRecord:
 
 @dataclass
 class Run:
-    """One invocation. The limits are a device copy, in bytes read and written a second, and an empty launch."""
+    """One invocation. The limits are a device copy, in bytes read and written a second, and an empty launch.
+
+    `flags` are those that chose its arms and rows.
+    """
 
     started: str
     gpu: Snapshot
@@ -34,9 +40,10 @@ class Run:
     launch_ns: float | None = None
     limits_error: str | None = None
     phase_seconds: dict[str, float] = field(default_factory=dict)
+    flags: list[str] | None = None
 
     def __post_init__(self) -> None:
-        _require_positive([limit for limit in (self.copy_bandwidth, self.launch_ns) if limit is not None])
+        require_measurements([limit for limit in (self.copy_bandwidth, self.launch_ns) if limit is not None])
 
 
 @dataclass
@@ -64,14 +71,19 @@ class Sample:
     def __post_init__(self) -> None:
         if not self.ns:
             raise ValueError("a sample holds no time")
-        _require_positive(self.ns)
+        require_measurements(self.ns)
 
 
 @dataclass
 class Model:
+    """`types` are those of its matrices. A user's file has a `sha256`."""
+
     name: str
     test: str
     random_weights: bool
+    architecture: str | None = None
+    types: list[str] = field(default_factory=list)
+    sha256: str | None = None
 
 
 @dataclass
@@ -89,6 +101,14 @@ class Row:
     kernels: dict[str, dict[str, int]] = field(default_factory=dict)
     unproven: dict[str, list[str]] = field(default_factory=dict)
     error: str | None = None
+
+    def times(self, arm: str) -> list[float]:
+        """Nanoseconds a token or an op in each of an arm's processes."""
+        return [statistics.median(sample.ns) for sample in self.samples.get(arm, [])]
+
+    def is_defined_as(self, other: "Row") -> bool:
+        files = {row.model.sha256 for row in (self, other) if row.model} - {None}
+        return self.definition == other.definition and len(files) < 2
 
 
 @dataclass
@@ -132,8 +152,8 @@ class Result:
         row = self.row(theirs.name)
         if row is None:
             self.rows.append(row := replace(theirs, samples={}))
-        if row.definition != theirs.definition:
-            raise _incompatible(f"they define the row {row.name!r} differently")
+        if not row.is_defined_as(theirs):
+            raise _incompatible(f"the row {row.name!r} has another definition or model file in each")
         for arm, samples in theirs.samples.items():
             row.samples.setdefault(arm, []).extend(replace(s, run=s.run + len(self.runs)) for s in samples)
         row.wanted = max(row.wanted, theirs.wanted)
@@ -146,16 +166,20 @@ class Result:
 
 
 def load(path: Path) -> Result:
-    result = read(path, Result, None, FORMAT, "harness ab")
+    result = read(path, Result, None, FORMAT, "harness ab", [_add_patches_without_toggle])
     samples = (sample for row in result.rows for samples in row.samples.values() for sample in samples)
     if any(sample.run not in range(len(result.runs)) for sample in samples):
         raise UserError(f"{path} is damaged: a sample belongs to no run. Run `harness ab` again.")
     return result
 
 
-def _require_positive(values: list[float]) -> None:
-    if not all(math.isfinite(value) and value > 0 for value in values):
-        raise ValueError("a measurement is not a positive number")
+def _add_patches_without_toggle(result: Result) -> None:
+    """Format 1 left those out of `flipped`. Its traces show which of them another patch's toggle turned off."""
+    launched = {arm: {name for row in result.rows for name in row.kernels.get(arm, ())} for arm in (LEGACY, PATCHED)}
+    for patch in series.load(drafts="").patches:
+        legacy, patched = (any(trace.ran(kernel, names) for kernel in patch.kernels) for names in launched.values())
+        if patched and not legacy and not patch.toggle:
+            result.flipped[patch.name] = list(patch.kernels)
 
 
 def _difference(ours: object, theirs: object) -> str:

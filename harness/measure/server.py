@@ -1,18 +1,17 @@
 """A real llama-server on loopback, and the requests that time it."""
 
-import http.client
-import json
 import re
 import subprocess
 import threading
 import time
 from collections import deque
 from collections.abc import Iterator, Mapping
-from contextlib import closing, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from http import HTTPStatus
 from pathlib import Path
 from typing import Any
+
+import httpx
 
 from harness import process
 from harness.build.builds import Build
@@ -31,18 +30,15 @@ _EXIT_SECONDS = 2
 
 @dataclass(frozen=True)
 class Server:
-    port: int
+    client: httpx.Client
     slots: int
 
     def complete(self, request: Mapping[str, object]) -> list[dict[str, Any]]:
         """The answer for each prompt of a request."""
-        with closing(http.client.HTTPConnection(_HOST, self.port)) as connection:
-            connection.request("POST", "/completion", json.dumps(request), {"Content-Type": "application/json"})
-            response = connection.getresponse()
-            body = response.read().decode(errors="replace")
-        if response.status != HTTPStatus.OK:
-            raise CheckFailed(f"{PROGRAM} answered with status {response.status}: {body}")
-        answer = json.loads(body)
+        response = self.client.post("/completion", json=request)
+        if not response.is_success:
+            raise CheckFailed(f"{PROGRAM} answered with status {response.status_code}: {response.text}")
+        answer = response.json()
         return answer if isinstance(answer, list) else [answer]
 
     def generate(self, serving: Serving, tokens: int) -> float:
@@ -84,13 +80,14 @@ def running(cmd: process.Command, slots: int, env: Mapping[str, str], timeout: f
         fault = None
         try:
             if port := log.wait_for_port():
-                yield Server(port, slots)
+                with httpx.Client(base_url=f"http://{_HOST}:{port}", timeout=None, trust_env=False) as client:
+                    yield Server(client, slots)
                 # A tracer writes its last records as the process exits.
                 child.terminate()
             else:
                 fault = "it never listened"
             child.wait()
-        except (OSError, http.client.HTTPException, ValueError) as error:
+        except (OSError, httpx.HTTPError, ValueError) as error:
             fault = repr(error)
             with suppress(subprocess.TimeoutExpired):
                 child.wait(_EXIT_SECONDS)

@@ -1,5 +1,6 @@
 """Suites and their rows, read from bench/NAME.toml. docs/method.md describes the keys."""
 
+import math
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
@@ -9,13 +10,16 @@ from harness import paths
 from harness.errors import UserError
 from harness.measure.graphs import GraphSpec, OpCase, TorchCall, Value
 from harness.measure.model_source import ModelSource
+from harness.models import shapes
 from harness.records import invalid, read_toml
 
 MAX_COPIES = 200
+MAX_ROWS = 10_000
+MAX_SAMPLES = 1000
 REPETITIONS = 3
 
 _MANUAL = "docs/method.md"
-_TEST = re.compile(r"(pp|tg)([1-9]\d*)(?:x([1-9]\d*))?")
+_TEST = re.compile(r"(pp|tg)([1-9]\d{0,6})(?:x([1-9]\d{0,3}))?")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -169,6 +173,8 @@ def load(name: str) -> Suite:
     path = paths.data("bench") / f"{name}.toml"
     file = read_toml(_SuiteFile, path, _MANUAL)
     try:
+        if _count_rows(file) > MAX_ROWS:
+            raise ValueError(f"it has more than the limit of {MAX_ROWS:,} rows")
         rows: list[OpRow | ModelRow] = [_op_row(entry, case) for entry in file.op for case in _cases(entry)]
         for entry in file.model:
             if entry.repetitions < 2:
@@ -179,8 +185,8 @@ def load(name: str) -> Suite:
             rows += _model_rows(served, [_served_test(served, slots) for slots in served.slots])
         if len({row.name for row in rows}) < len(rows):
             raise ValueError("two rows have the same name")
-        if file.samples < 2:
-            raise ValueError("an interval needs at least 2 samples")
+        if not 2 <= file.samples <= MAX_SAMPLES:
+            raise ValueError(f"an interval needs at least 2 samples, and the limit is {MAX_SAMPLES}")
     except ValueError as error:
         raise invalid(path, error, _MANUAL) from None
     return Suite(name, file.default, file.samples, rows)
@@ -190,8 +196,17 @@ def load_graph(name: str) -> GraphSpec:
     return read_toml(GraphSpec, paths.data("bench") / "graphs" / f"{name}.toml", _MANUAL)
 
 
+def _count_rows(file: _SuiteFile) -> int:
+    cases = (case.values() for entry in file.op for case in entry.cases)
+    ops = sum(math.prod(len(value) for value in values if isinstance(value, list)) for values in cases)
+    tests = sum(len(entry.models) * len(entry.tests) * max(1, len(entry.contexts)) for entry in file.model)
+    return ops + tests + sum(len(entry.models) * len(entry.slots) for entry in file.serve)
+
+
 def _model_rows(entry: _ModelEntry | _ServeEntry, tests: list[Test]) -> list[ModelRow]:
     expectation = _expectation(entry)
+    for model in entry.models:
+        shapes.get(model)
     return [ModelRow(ModelSource(model), test, expectation, entry.shares) for model in entry.models for test in tests]
 
 
@@ -217,6 +232,8 @@ def _op_row(entry: _OpEntry, parameters: dict[str, Value]) -> OpRow:
         name = entry.name.format_map(graph.defaults | parameters)
     except KeyError as error:
         raise ValueError(f"the name {entry.name!r} uses {error}, which is no parameter") from None
+    except (AttributeError, IndexError, TypeError):
+        raise ValueError(f"the name {entry.name!r} may hold only parameters in its braces, as in {{rows}}") from None
     if entry.max_copies < 1:
         raise ValueError(f"{name!r} needs at least one copy")
     torch = _torch_call(entry.torch, graph, graph.defaults | parameters)

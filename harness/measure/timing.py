@@ -6,6 +6,7 @@ import sys
 import time
 from collections.abc import Callable
 from dataclasses import asdict, dataclass
+from typing import Literal
 
 from harness.measure.graphs import OpCase
 from harness.records import structure
@@ -16,15 +17,17 @@ _WARM_UP_RUNS = 3
 _BATCHES = 3
 _BATCH_NS = 10e6
 
+Mode = Literal["build", "trace", "time"]
+
 
 @dataclass(frozen=True)
 class Request:
-    """What a worker reads from stdin. An untimed request runs each case once, for a trace."""
+    """What a worker reads from stdin. It builds each case's graph, runs it once for a trace, or times it."""
 
     libraries: str
     device: str
     cases: list[OpCase]
-    timed: bool
+    mode: Mode
 
 
 @dataclass(frozen=True)

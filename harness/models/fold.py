@@ -28,7 +28,7 @@ def fold(source: Path, target: Path, block: int | None = None) -> int:
     """Write the folded model, and return its block: by default the largest up to 1024 that divides every width."""
     model = inspect.validate(source)
     outline = inspect.read(source, arrays=False)
-    _check_model(model, outline, target)
+    _check_model(model, target)
     widths = _widths(model, outline)
     block = _choose_block(widths, block)
     own = f"{source} folded in this way"
@@ -52,10 +52,14 @@ def fold(source: Path, target: Path, block: int | None = None) -> int:
         writer.write(partial, header, tensors)
         # Only the weights tell two folded models of one shape apart.
         outputs.require_replaceable(target, lambda existing: filecmp.cmp(existing, partial, shallow=False), own)
+    note(
+        f"only a llama.cpp that knows the key {inspect.FOLDED_KEY} can run this file, as the pinned one and its builds "
+        "do. An older one loads it without a word, and writes gibberish"
+    )
     return block
 
 
-def _check_model(model: inspect.ModelInfo, reader: Any, target: Path) -> None:
+def _check_model(model: inspect.ModelInfo, target: Path) -> None:
     if target.exists() and target.samefile(model.path):
         raise UserError(f"{target} is the input. Name another file for the folded model.")
     if model.folded:
@@ -69,10 +73,8 @@ def _check_model(model: inspect.ModelInfo, reader: Any, target: Path) -> None:
             f"{model.path} is quantized ({', '.join(quantized)}). "
             "Fold the F16, BF16 or F32 model, and then quantize the result with llama-quantize."
         )
-    if (inspect.value(reader, "split.count") or 1) > 1:
+    if len(model.parts) > 1:
         raise UserError(f"{model.path} is one part of a split model. Join the parts with `llama-gguf-split --merge`.")
-    if reader.endianess.name != "LITTLE":
-        raise UserError(f"{model.path} is big-endian. Convert it with gguf-py's gguf_convert_endian.py.")
 
 
 def _widths(model: inspect.ModelInfo, reader: Any) -> dict[str, int]:
@@ -112,8 +114,16 @@ def _copy_metadata(reader: Any) -> Any:
     header.data_alignment = int(reader.alignment)
     for key, field in reader.fields.items():
         if not key.startswith("GGUF.") and key != "general.architecture" and field.data:
-            header.add_key_value(key, field.contents(), field.types[0], sub_type=field.types[-1])
+            header.add_key_value(key, _contents(field), field.types[0], sub_type=field.types[-1])
     return header
+
+
+def _contents(field: Any) -> Any:
+    """Strings stay bytes, since tokens and names need not be UTF-8."""
+    if field.types[-1] != gguf_py.load().GGUFValueType.STRING:
+        return field.contents()
+    strings = [field.parts[index].tobytes() for index in field.data]
+    return strings if len(field.types) > 1 else strings[0]
 
 
 def _folded_chunks(tensor: Any, block: int) -> Iterator[NDArray[Any]]:

@@ -1,6 +1,5 @@
 """The model shapes of models/*.toml."""
 
-import tomllib
 from dataclasses import dataclass, fields
 from typing import Any
 
@@ -8,10 +7,14 @@ from harness import paths
 from harness.errors import UserError
 from harness.models import hadamard
 from harness.models.mixes import MIXES, TYPES
+from harness.records import parse_toml
 
 FOLDED_SUFFIX = "-folded"
 ARCHITECTURES = ("llama", "qwen2", "qwen3", "gemma3", "qwen35")
 ROPE_SCALINGS = ("none", "linear", "yarn", "llama3")
+
+_MAX_SIZE = 1 << 22
+_LIMITS = {"layers": 1024, "rope_base": 1 << 40}
 
 
 @dataclass(frozen=True)
@@ -54,8 +57,9 @@ class Shape:
                 raise ValueError(f"{key} must be one of {', '.join(choices)}")
         for field in fields(self):
             number, least = getattr(self, field.name), min(field.default, 1) if isinstance(field.default, int) else 1
-            if field.type is int and not (isinstance(number, int) and number >= least):
-                raise ValueError(f"{field.name} must be a whole number, at least {least}")
+            most = _LIMITS.get(field.name, _MAX_SIZE)
+            if field.type is int and not (isinstance(number, int) and least <= number <= most):
+                raise ValueError(f"{field.name} must be a whole number, at least {least} and at most {most:,}")
         if self.window and self.arch != "gemma3":
             raise ValueError("only gemma3 has a window")
         if self.rope_scaling == "llama3" and self.arch != "llama":
@@ -79,7 +83,7 @@ def _tables() -> dict[str, dict[str, Any]]:
     tables: dict[str, dict[str, Any]] = {}
     for path in sorted(paths.data("models").glob("*.toml")):
         try:
-            for name, table in tomllib.loads(path.read_text(encoding="utf-8-sig")).items():
+            for name, table in parse_toml(path).items():
                 inherited = tables[table.pop("like")] if "like" in table else {}
                 tables[name] = inherited | table
         except KeyError as error:

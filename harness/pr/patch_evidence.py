@@ -2,9 +2,10 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
 
 from harness.build import builds, gpu
-from harness.check import sanitizer
+from harness.check import backend_ops, sanitizer
 from harness.check.pool import TIMEOUT_SECONDS, CheckResult
 from harness.console import note
 from harness.errors import CheckFailed
@@ -22,7 +23,7 @@ from harness.report import analysis, notes, tables
 from harness.report import profile as profile_tables
 from harness.report.analysis import Findings
 from harness.report.tables import RATIO, Table, ratio_cells
-from harness.source.series import Patch, Selection, Series
+from harness.source.series import Patch, Series
 
 _NO_TOGGLE = "the patch has no toggle, so there is no arm to compare it with"
 _MODEL_CHECKS = ("logits ", "flipped sign ", "endurance ", "kernels")
@@ -71,6 +72,8 @@ def _checks(patches: Sequence[Patch], checks: Sequence[Check | CheckResult], rem
         section("Sanitizers", sanitized, "the patch's entry names no kernels, or no cases of its own"),
         sections.of_checks("Models with random weights", models, remedy, complete=compared),
     ]
+    if checks and (never_ran := ops[-1] - {check.name for check in checks}):
+        found[0] = replace(found[0], status=Status.FAILED, summary=f"the results lack {min(never_ran)}; {remedy}")
     shown = set().union(*ops, *sanitized, (check.name for check in models))
     if others := [check for check in checks if check.name not in shown and not check.passed]:
         found.append(sections.of_checks("Other checks", others, remedy))
@@ -78,9 +81,7 @@ def _checks(patches: Sequence[Patch], checks: Sequence[Check | CheckResult], rem
 
 
 def _op_checks(patch: Patch) -> set[str]:
-    return {
-        f"ops {selection.op} {selection.params}".strip() for selection in (*map(Selection, patch.ops), *patch.tests)
-    }
+    return set(map(backend_ops.name, backend_ops.listed(patch)))
 
 
 def _sanitizer_checks(patch: Patch) -> set[str]:

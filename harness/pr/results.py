@@ -9,7 +9,6 @@ from harness.check.result import CheckFile
 from harness.errors import UserError
 from harness.measure.result import Result
 from harness.report import files
-from harness.report.files import ResultFile
 from harness.source import commits
 from harness.source.checkout import Checkout
 from harness.source.series import DRAFTS, Series
@@ -57,7 +56,7 @@ def check_command(series: Series, name: str) -> str:
     return f"harness check --sanitize{f' --only {name}' if series.get(name).toggle else ''} -o check.json"
 
 
-def _require_version(path: Path, file: ResultFile, series: Series, name: str, patched: Checkout) -> None:
+def _require_version(path: Path, file: Result | CheckFile, series: Series, name: str, patched: Checkout) -> None:
     """A series has the same hashes everywhere, and the patched tree keeps the commits of its earlier states."""
     build, again = file.conditions.build, f"Run `{files.command(file)}` again"
     if build.get("upstream") != series.pin.commit:

@@ -48,7 +48,7 @@ def check(branch: Branch, *, since: str, has_cases: bool) -> list[Section]:
             [line for line in code if _fixes_warp_size(line)],
             "seem to fix the warp size, where upstream asks for ggml_cuda_get_physical_warp_size()",
         ),
-        _test_cases(commits.changed_files(branch.checkout, since, branch.head), has_cases),
+        _test_cases(commits.changed_files(branch.checkout, since, branch.head), lines, has_cases),
         _op_docs(branch),
     ]
 
@@ -76,9 +76,13 @@ def _lines(title: str, status: Status, found: list[Added], complaint: str) -> Se
     return Section(title, status, f"{len(found)} of the added lines {complaint}", notes=list(map(str, found)))
 
 
-def _test_cases(changed: set[str], has_cases: bool) -> Section:
+def _test_cases(changed: set[str], lines: list[Added], has_cases: bool) -> Section:
     title = "Test cases"
     if tests := sorted(path for path in changed if path.startswith(f"{TESTS}/")):
+        includes = (re.match(r'\s*#\s*include "(.*)"', line.text) for line in lines)
+        included = tuple(f"/{match[1]}" for match in includes if match)
+        if loose := [path for path in tests if path.endswith(".inc") and not path.endswith(included)]:
+            return Section(title, Status.FAILED, f"nothing includes {loose[0]}, so its cases never run")
         return Section(title, Status.PASSED, ", ".join(tests))
     if has_cases:
         return Section(title, Status.REVIEW, "it adds none, and relies on upstream's own")

@@ -1,19 +1,15 @@
 """The few calls of GitHub's REST API that the queue makes."""
 
-import json
 import os
-import urllib.request
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from http.client import HTTPException
-from itertools import count
 from typing import Any, Self
-from urllib.error import HTTPError
-from urllib.parse import urlencode
+
+import httpx
 
 from harness.errors import UserError
 
-_PAGE = 100
+_PAGE = "100"
 _TIMEOUT_SECONDS = 60
 
 
@@ -35,31 +31,33 @@ class Repository:
         except KeyError as error:
             raise UserError(f"{error.args[0]} is not set. This command is a step of the workflow gpu.yml.") from None
 
-    def get(self, path: str, **query: object) -> Any:
+    def get(self, path: str, **query: str) -> Any:
         """The answer, or None if there is no such thing."""
-        return self._call(f"{path}?{urlencode(query)}", None)
+        return self._call("GET", f"{self.api}/{path}", params=query)[0]
 
-    def all(self, path: str, **query: object) -> Iterator[Any]:
+    def all(self, path: str, **query: str) -> Iterator[Any]:
         """The items on every page of a list."""
-        for page in count(1):
-            items = self.get(path, **query, per_page=_PAGE, page=page)
+        url: str | None = str(httpx.URL(f"{self.api}/{path}", params=query | {"per_page": _PAGE}))
+        while url:
+            items, url = self._call("GET", url)
             if items is None:
                 raise UserError(f"GitHub does not show {path}. Check the workflow's permissions.")
             yield from items
-            if len(items) < _PAGE:
-                return
 
     def post(self, path: str, **body: object) -> None:
-        self._call(path, json.dumps(body).encode())
+        self._call("POST", f"{self.api}/{path}", json=body)
 
-    def _call(self, path: str, body: bytes | None) -> Any:
-        headers = {"Accept": "application/vnd.github+json", "Content-Type": "application/json"}
-        request = urllib.request.Request(f"{self.api}/{path}", body, headers)
-        request.add_unredirected_header("Authorization", f"Bearer {self.token}")
+    def _call(self, method: str, url: str, **content: Any) -> tuple[Any, str | None]:
+        """The answer, and the address of its next page."""
+        headers = {"Accept": "application/vnd.github+json", "Authorization": f"Bearer {self.token}"}
         try:
-            with urllib.request.urlopen(request, timeout=_TIMEOUT_SECONDS) as response:
-                return json.loads(response.read() or "null")
-        except (OSError, HTTPException, ValueError) as error:
-            if body is None and isinstance(error, HTTPError) and error.code == 404:
-                return None
-            raise UserError(f"GitHub failed on {path}: {error}. The queue is kept for the next run.") from None
+            response = httpx.request(
+                method, url, headers=headers, timeout=_TIMEOUT_SECONDS, follow_redirects=True, **content
+            )
+            if method == "GET" and response.status_code == httpx.codes.NOT_FOUND:
+                return None, None
+            answer = response.raise_for_status().json() if response.content or response.is_error else None
+        except (httpx.HTTPError, ValueError) as error:
+            cause = str(error).partition("\n")[0]
+            raise UserError(f"GitHub failed on {url}: {cause}. The queue is kept for the next run.") from None
+        return answer, response.links.get("next", {}).get("url")

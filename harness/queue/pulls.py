@@ -42,8 +42,10 @@ def waiting(repository: Repository) -> Iterator[Entry]:
 
 
 def start(repository: Repository, entry: Entry) -> None:
-    """A pending status does not take the entry out of the queue."""
-    _set_status(repository, entry, "pending", "being measured")
+    """A pending status does not take the entry out of the queue. It is set once, since a commit can have only 1000."""
+    newest = next(_statuses(repository, entry), None)
+    if not newest or newest["state"] != "pending":
+        _set_status(repository, entry, "pending", "being measured")
 
 
 def finish(repository: Repository, entry: Entry, verdict: Verdict) -> None:
@@ -96,14 +98,15 @@ def _maintains(repository: Repository, login: str) -> bool:
 
 
 def _judged_at(repository: Repository, entry: Entry) -> str:
-    times = (
-        status["created_at"]
-        for status in repository.all(f"commits/{entry.commit}/statuses")
-        if status["context"] == CONTEXT
-        and status["state"] in ("success", "failure")
-        and (status["description"] or "").startswith(entry.label)
-    )
-    return max(times, default="")
+    judged = (status for status in _statuses(repository, entry) if status["state"] in ("success", "failure"))
+    return max((status["created_at"] for status in judged), default="")
+
+
+def _statuses(repository: Repository, entry: Entry) -> Iterator[Any]:
+    """The entry's own, newest first."""
+    for status in repository.all(f"commits/{entry.commit}/statuses"):
+        if status["context"] == CONTEXT and (status["description"] or "").startswith(entry.label):
+            yield status
 
 
 def _set_status(repository: Repository, entry: Entry, state: str, text: str) -> None:

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from harness.errors import UserError
-from harness.report import files, gate, text
+from harness.report import files, folding, gate, text
 from harness.report.files import ResultFile
 
 # The commands of .github/runner/measure.sh. `eval` gives a file only for a series that has transformed attention.
@@ -38,9 +38,9 @@ def judge(folder: Path) -> Verdict:
 def _baseline(path: Path) -> ResultFile:
     try:
         baseline = files.load(path)
-        if baseline.conditions.gpu is None:
-            raise UserError(f"{path} was measured with no GPU.")
         gate.compare(baseline, baseline)  # It refuses a baseline that holds nothing.
+        if isinstance(baseline, folding.Result) or baseline.conditions.gpu is None:
+            raise UserError(f"{path} was measured with no GPU.")
     except UserError as error:
         raise UserError(f"there is no baseline, so the pull request stays in the queue: {error}") from None
     return baseline

@@ -1,14 +1,30 @@
 """What a result's samples say."""
 
+import math
 import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from harness.check.pool import CheckResult
+from harness.execute import trace
 from harness.execute.arms import LEGACY, PATCHED
-from harness.measure import proof, stats
+from harness.measure import stats
 from harness.measure.result import ALL_LEGACY, STOCK, Check, Result, Row
 from harness.measure.stats import Speedup
+
+
+class _Comparisons:
+    """A row's verdict depends on those of the whole result."""
+
+    def __init__(self, result: Result) -> None:
+        self._rows = result.rows
+        self._found: dict[tuple[str, str], dict[str, Speedup | None]] = {}
+
+    def of(self, row: Row, reference: str, arm: str) -> Speedup | None:
+        if (reference, arm) not in self._found:
+            speedups = stats.speedups([(each.times(reference), each.times(arm)) for each in self._rows])
+            self._found[reference, arm] = dict(zip((each.name for each in self._rows), speedups, strict=True))
+        return self._found[reference, arm][row.name]
 
 
 @dataclass(frozen=True)
@@ -17,12 +33,19 @@ class Findings:
 
     result: Result
     row: Row
+    _comparisons: _Comparisons
+
+    def arms(self) -> list[str]:
+        """Those that have the row, in the order in which they are timed."""
+        return [arm for arm in (STOCK, ALL_LEGACY, LEGACY, *self.result.steps, PATCHED) if arm in self.row.samples]
 
     def times(self, arm: str) -> list[float]:
-        """Nanoseconds a token or an op in each of an arm's processes."""
-        return [statistics.median(sample.ns) for sample in self.row.samples.get(arm, [])]
+        return self.row.times(arm)
 
     def ns(self, arm: str) -> float | None:
+        """The geometric mean of an arm's times, less the outliers."""
+        if speedup := self.speedup(PATCHED if arm == LEGACY else arm):
+            return math.exp(statistics.fmean(speedup.logs[arm != LEGACY]))
         return statistics.geometric_mean(times) if (times := self.times(arm)) else None
 
     def rate(self, arm: str) -> float | None:
@@ -33,7 +56,7 @@ class Findings:
         return ALL_LEGACY if arm == STOCK and ALL_LEGACY in self.row.samples else LEGACY
 
     def speedup(self, arm: str = PATCHED, over: str | None = None) -> Speedup | None:
-        return stats.speedup(self.times(over or self.reference(arm)), self.times(arm))
+        return self._comparisons.of(self.row, over or self.reference(arm), arm)
 
     def verdict(self, arm: str = PATCHED) -> str:
         """The verdict of the interval, or the reason why the row has none."""
@@ -65,15 +88,15 @@ class Findings:
     def patches_seen(self) -> list[str]:
         """The flipped patches that launched a kernel in the patched arm."""
         launched = self.row.kernels.get(PATCHED, {})
-        flipped = self.result.flipped.items()
-        return [patch for patch, kernels in flipped if any(proof.ran(kernel, launched) for kernel in kernels)]
+        flipped = sorted(self.result.flipped.items())
+        return [patch for patch, kernels in flipped if any(trace.ran(kernel, launched) for kernel in kernels)]
 
     def is_complete(self) -> bool:
         return all(len(samples) >= self.row.wanted for samples in self.row.samples.values())
 
     def problems(self) -> list[str]:
         found = [self.row.error] if self.row.error else []
-        found += [violation for violations in self.row.unproven.values() for violation in violations]
+        found += [violation for arm in self.arms() for violation in self.row.unproven.get(arm, ())]
         if self.result.conditions.gpu is not None:
             if (patched := self.speedup()) and patched.is_regression:
                 found.append(f"a regression: the patched arm runs at {patched.ratio:.3f} of the legacy arm's speed")
@@ -89,7 +112,8 @@ class Findings:
 
 
 def findings(result: Result) -> list[Findings]:
-    return [Findings(result, row) for row in result.rows]
+    comparisons = _Comparisons(result)
+    return [Findings(result, row, comparisons) for row in result.rows]
 
 
 def failed_checks(checks: Sequence[Check | CheckResult]) -> list[str]:

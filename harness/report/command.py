@@ -1,6 +1,7 @@
 """`harness report`, and the report with which each measurement ends."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from enum import StrEnum
 from pathlib import Path
 
@@ -11,7 +12,7 @@ from harness.check.result import CheckFile
 from harness.console import note
 from harness.errors import CheckFailed, UserError
 from harness.measure.result import Result
-from harness.report import analysis, checks, evaluation, files, gate, quality, text
+from harness.report import analysis, checks, evaluation, files, folding, gate, notes, quality, text
 
 
 class Format(StrEnum):
@@ -20,19 +21,23 @@ class Format(StrEnum):
     CSV = "csv"
 
 
-def show(outcome: files.ResultFile, format: Format = Format.TABLE) -> None:
-    """Print a result's report, then fail if its run did."""
+def show(outcome: files.ResultFile, format: Format = Format.TABLE, path: Path | None = None) -> None:
+    """Print a result's report, then fail if its run did. With its `path`, the terminal is told how to complete it."""
     if isinstance(outcome, CheckFile):
         _print("the checks", checks.report(outcome), format)
     elif isinstance(outcome, evaluation_result.Result):
         _print("the evaluation", evaluation.of(outcome), format)
     elif isinstance(outcome, quality_result.Result):
         _print("the test of quality", quality.of(outcome), format)
+    elif isinstance(outcome, folding.Result):
+        _print("the folding", folding.report(outcome), format)
     elif format is Format.CSV:
         print(text.comma_separated(outcome), end="", flush=True)
         _fail("the A/B", analysis.failures(outcome))
     else:
-        _print("the A/B", text.of(outcome), format)
+        report = text.of(outcome)
+        advice = notes.advice(outcome, path) if path and format is Format.TABLE else []
+        _print("the A/B", replace(report, caveats=report.caveats + advice), format)
 
 
 def _print(subject: str, report: text.Report, format: Format) -> None:
@@ -64,7 +69,7 @@ def run(paths: Sequence[Path], format: Format, plots: Path | None, merge: Path |
         _print("the gate", comparison, format)
         note("the gate passed")
     else:
-        show(outcome, format)
+        show(outcome, format, merge or (paths[0] if len(paths) == 1 else None))
 
 
 def draw(outcome: files.ResultFile, folder: Path) -> None:

@@ -1,19 +1,18 @@
 """Error against latency, with a panel for each shape."""
 
+import math
 from pathlib import Path
 
-from matplotlib import rc_context
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import LogLocator
 
-from harness import outputs, paths
 from harness.attention.result import Result
-from harness.report import evaluation
+from harness.report import evaluation, figures
 
 _MARKERS = "os^Dv<>"
 _LINEAR_BELOW = 0.01
-_CAPTION = "a setting below the dashed line passes"
+_PANELS_A_LINE = 4
 
 
 def write(result: Result, folder: Path) -> list[Path]:
@@ -26,8 +25,9 @@ def write(result: Result, folder: Path) -> list[Path]:
     markers = dict(zip(dict.fromkeys(row.problem.inputs for row in rows), _MARKERS * len(rows), strict=False))
     types = list(dict.fromkeys(row.problem.type for row in rows))
 
-    figure = Figure(figsize=(2.5 + 3.5 * len(shapes), 4.2), layout="constrained")
-    panels = dict(zip(shapes, figure.subplots(1, len(shapes), sharey=True, squeeze=False)[0], strict=True))
+    lines, columns = math.ceil(len(shapes) / _PANELS_A_LINE), min(len(shapes), _PANELS_A_LINE)
+    figure = Figure(figsize=(2.5 + 3.5 * columns, min(4.2 * lines, 10)), layout="constrained")
+    panels = dict(zip(shapes, figure.subplots(lines, columns, sharey=True, squeeze=False).flat, strict=False))
     for row in rows:
         panels[row.problem.shape].plot(
             evaluation.milliseconds(row),
@@ -51,16 +51,11 @@ def write(result: Result, folder: Path) -> list[Path]:
 
     def key(label: str, marker: str = "o", colour: str = "grey", *, filled: bool = True) -> Line2D:
         style = {"marker": marker, "color": colour, "fillstyle": "full" if filled else "none"}
-        return Line2D([], [], linestyle="", label=label.replace("$", r"\$"), **style)  # type: ignore[arg-type]
+        return Line2D([], [], linestyle="", label=figures.label(label), **style)  # type: ignore[arg-type]
 
     keys = [key(name, colour=colour) for name, colour in colours.items()]
     keys += [key(name, marker) for name, marker in markers.items()]
     keys += [key(type, filled=type == types[0]) for type in types]
     figure.legend(handles=keys, loc="outside right center", frameon=False)
-    figure.suptitle(f"{evaluation.device(result)}: {_CAPTION}", parse_math=False)
-    path = folder / "error.svg"
-    outputs.require_replaceable(path, outputs.holds(_CAPTION), "a plot of an evaluation")
-    # Text stays text in an SVG, and the same result gives the same bytes.
-    with rc_context({"svg.fonttype": "none", "svg.hashsalt": "eval"}), paths.atomic_write(path) as partial:
-        figure.savefig(partial, dpi=120, metadata={"Date": None})
-    return [path]
+    figure.suptitle(f"{figures.label(evaluation.device(result))}: a setting below the dashed line passes")
+    return [figures.save(figure, folder / "error.svg")]

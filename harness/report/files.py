@@ -1,24 +1,33 @@
 """Reads a result file of any kind: of `ab`, `check -o`, `eval` or `quality`."""
 
-import json
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
+from harness import result_file
 from harness.attention import quality_result
 from harness.attention import result as evaluation
 from harness.check import result as checks
 from harness.check.result import CheckFile
 from harness.errors import UserError
 from harness.measure import result
+from harness.report import folding
 
-ResultFile = result.Result | CheckFile | evaluation.Result | quality_result.Result
+ResultFile = result.Result | CheckFile | evaluation.Result | quality_result.Result | folding.Result
 
 _COMMANDS = {
     result.Result: "harness ab",
     CheckFile: "harness check",
     evaluation.Result: "harness eval",
     quality_result.Result: "harness quality",
+    folding.Result: "llama-perplexity",
 }
+_LOADERS: list[tuple[str | None, Callable[[Path], ResultFile]]] = [
+    (None, result.load),
+    (checks.KIND, checks.load),
+    (evaluation.KIND, evaluation.load),
+    (quality_result.KIND, quality_result.load),
+    (folding.KIND, folding.load),
+]
 
 
 def command(file: ResultFile) -> str:
@@ -27,20 +36,10 @@ def command(file: ResultFile) -> str:
 
 
 def load(path: Path) -> ResultFile:
-    """The file of an A/B has no `kind`, and its loader also explains a file that cannot be read."""
-    try:
-        document = json.loads(path.read_text(encoding="utf-8-sig"))
-    except (OSError, ValueError):
-        document = None
-    kind = document.get("kind") if isinstance(document, dict) else None
-    if kind is None:
-        return result.load(path)
-    if kind == evaluation.KIND:
-        return evaluation.load(path)
-    if kind == quality_result.KIND:
-        return quality_result.load(path)
-    if kind == checks.KIND:
-        return checks.load(path)
+    kind = result_file.kind_of(path)
+    for known, loader in _LOADERS:
+        if kind == known:
+            return loader(path)
     raise UserError(f"{path} is of the kind {kind!r}. Name a file of `harness ab`, `check -o`, `eval` or `quality`.")
 
 

@@ -9,9 +9,9 @@ from harness.check.result import CheckFile
 from harness.errors import UserError
 from harness.execute.arms import LEGACY, PATCHED
 from harness.execute.conditions import Conditions
-from harness.measure import stats
+from harness.measure import changes, stats
 from harness.measure.result import Check, Result
-from harness.report import analysis, files, notes, text
+from harness.report import analysis, files, folding, notes, text
 from harness.report.analysis import Findings
 from harness.report.files import ResultFile
 from harness.report.tables import RATIO, Table, ratio_cells
@@ -36,6 +36,8 @@ class Line:
 
 def compare(candidate: ResultFile, baseline: ResultFile) -> Report:
     """The comparison. The gate passes if it has no failures, among which are the candidate's own."""
+    if isinstance(candidate, folding.Result) or isinstance(baseline, folding.Result):
+        raise UserError("a record of folding has no gate. Name two files of `ab`, of `check -o` or of `eval`.")
     ours, theirs = candidate.conditions, baseline.conditions
     if ours.gpu != theirs.gpu:
         raise UserError(
@@ -61,24 +63,33 @@ def _timings(candidate: Result, baseline: Result) -> Report:
     before = {f.row.name: f for f in analysis.findings(baseline) if len(f.times(PATCHED)) > 1}
     after = {f.row.name: f for f in analysis.findings(candidate)}
     _require_content(bool(before))
-    lines = [_timing(name, after.get(name), before.get(name)) for name in before | after]
+    lacking = {name: reason for name, old in before.items() if (reason := _lacks(after.get(name), old))}
+    shared = [name for name in before if name not in lacking]
+    found = changes.between([(_arms(before[name]), _arms(after[name])) for name in shared])
+    judged = {name: change for name, change in zip(shared, found, strict=True) if change}
+    lines = [_timing(name, judged.get(name), lacking.get(name)) for name in before | after]
     own = text.of(candidate)
     failures = own.failures + _missing_checks(candidate.checks, baseline.checks) + _problems(lines)
     table = _table("The patched arm's speed over the baseline's", [*RATIO, "Legacy arm's ratio"], lines)
     return replace(own, tables=[table, *own.tables], failures=failures)
 
 
-def _timing(name: str, after: Findings | None, before: Findings | None) -> Line:
-    if before is None:
-        return Line(name, [], "new")
+def _lacks(after: Findings | None, before: Findings) -> str | None:
     if after is None:
-        return Line(name, [], "missing", "the baseline has this row, and the result lacks it")
-    if after.row.definition != before.row.definition:
-        return Line(name, [], "missing", "the result defines this row differently, so it lacks the baseline's")
-    speedup, control = (stats.speedup(before.times(arm), after.times(arm)) for arm in (PATCHED, LEGACY))
-    if speedup is None or not after.is_complete():
-        return Line(name, [], "missing", "the row lacks samples")
-    return Line(name, [*ratio_cells(speedup), ratio_cells(control)[0]], speedup.verdict, _regression(speedup))
+        return "the baseline has this row, and the result lacks it"
+    if not after.row.is_defined_as(before.row):
+        return "the result defines this row differently, so it lacks the baseline's"
+    return None if len(after.times(PATCHED)) > 1 and after.is_complete() else "the row lacks samples"
+
+
+def _arms(row: Findings) -> changes.Arms:
+    return row.times(LEGACY), row.times(PATCHED)
+
+
+def _timing(name: str, change: changes.Change | None, lacking: str | None) -> Line:
+    if change is None:
+        return Line(name, [], "missing" if lacking else "new", lacking)
+    return Line(name, [*ratio_cells(change.patched), ratio_cells(change.legacy)[0]], change.verdict, change.problem)
 
 
 def _checks(candidate: CheckFile, baseline: CheckFile) -> Report:
@@ -94,35 +105,44 @@ def _evaluations(candidate: evaluation.Result, baseline: evaluation.Result) -> R
     before = {row.name: row for row in baseline.rows if row.trials}
     after = {row.name: row for row in candidate.rows if row.trials}
     _require_content(bool(before))
-    lines = [_evaluation(name, after.get(name), before.get(name), baseline) for name in before | after]
+    shared = {name: row for name, old in before.items() if (row := _with_seeds_of(old, after.get(name)))}
+    times = [([t.ns for t in before[name].trials], [t.ns for t in row.trials]) for name, row in shared.items()]
+    speedups = dict(zip(shared, stats.speedups(times), strict=True))
+    lines = [
+        _evaluation(name, shared.get(name), before.get(name), speedups.get(name), baseline) for name in before | after
+    ]
     table = _table("Accuracy, and speed over the baseline's", ["Baseline", "Accuracy", *RATIO], lines)
     caveats = [] if candidate.conditions.gpu else [notes.NO_GPU]
     return Report(notes.machine(candidate.conditions), [table], caveats, _problems(lines))
 
 
-def _evaluation(
-    name: str, after: evaluation.Row | None, before: evaluation.Row | None, baseline: evaluation.Result
-) -> Line:
-    """Compares the trials that have the baseline's seeds, and holds them to the baseline's threshold."""
-    if before is None:
-        return Line(name, [], "new")
+def _with_seeds_of(before: evaluation.Row, after: evaluation.Row | None) -> evaluation.Row | None:
     trials = {trial.seed: trial for trial in after.trials} if after else {}
     if any(trial.seed not in trials for trial in before.trials):
+        return None
+    return replace(before, trials=[trials[trial.seed] for trial in before.trials])
+
+
+def _evaluation(
+    name: str,
+    after: evaluation.Row | None,
+    before: evaluation.Row | None,
+    speedup: stats.Speedup | None,
+    baseline: evaluation.Result,
+) -> Line:
+    """Holds the trials that have the baseline's seeds to the baseline's threshold."""
+    if before is None:
+        return Line(name, [], "new")
+    if after is None:
         return Line(name, [], "missing", "the baseline has trials of this row that the result lacks")
-    after = replace(before, trials=[trials[trial.seed] for trial in before.trials])
-    speedup = stats.speedup(*([trial.ns for trial in row.trials] for row in (before, after)))
     cells = [f"{before.accuracy:.4f}", f"{after.accuracy:.4f}", *ratio_cells(speedup)]
     if after.accuracy < before.accuracy - ACCURACY_MARGIN or (baseline.passes(before) and not baseline.passes(after)):
         return Line(name, cells, "less accurate", f"the accuracy fell from {cells[0]} to {cells[1]}")
     if any(new.error is None and old.error is not None for new, old in zip(after.trials, before.trials, strict=True)):
         return Line(name, cells, "less accurate", "the output is no longer finite")
-    return Line(name, cells, speedup.verdict if speedup else "as accurate", _regression(speedup))
-
-
-def _regression(speedup: stats.Speedup | None) -> str | None:
-    if speedup and speedup.is_regression:
-        return f"a regression: it runs at {speedup.ratio:.3f} of the baseline's speed"
-    return None
+    if speedup is None:
+        return Line(name, cells, "as accurate")
+    return Line(name, cells, speedup.verdict, changes.Change(speedup, None, None).problem)
 
 
 def _missing_checks(checks: Sequence[Check | CheckResult], baseline: Sequence[Check | CheckResult]) -> list[str]:
@@ -150,7 +170,7 @@ def _problems(lines: list[Line]) -> list[str]:
 def _differences(ours: Conditions, theirs: Conditions) -> list[str]:
     """What can move a timing besides the series."""
     new, old = ({"driver": setup.driver, **setup.build, **setup.variables} for setup in (ours, theirs))
-    changed = (key for key in old | new if key not in _SOURCE and old.get(key) != new.get(key))
+    changed = (key for key in sorted(old | new) if key not in _SOURCE and old.get(key) != new.get(key))
     return [
         f"The baseline differs in {key}: {old.get(key) or 'none'}, not {new.get(key) or 'none'}." for key in changed
     ]

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from harness import paths
 from harness.build import builds, gpu
-from harness.console import note
+from harness.console import note, printable
 from harness.errors import UserError
 from harness.execute import arms
 from harness.execute.trace import Launch
@@ -55,7 +55,7 @@ def show(source: ModelSource, only: Sequence[str], *, instances: bool, with_time
         raise UserError("a profile needs an NVIDIA GPU, and none is visible. `harness doctor` shows what is missing.")
     with paths.cache_lock():
         build, file = builds.ensure(), source.fetch()
-        print(f"{source.name}{' (random weights)' if file.random_weights else ''} on {card.name}")
+        print(f"{printable(source.name)}{' (random weights)' if file.random_weights else ''} on {card.name}")
         for arm in (arms.legacy(build, patches, *only), arms.patched(build)):
             note(f"tracing the {arm.name} arm")
             steps = decode_steps(Programs(arm, timeout), file.path, dependent_launch=False)

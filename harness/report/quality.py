@@ -2,13 +2,14 @@
 
 import statistics
 
-from harness.attention.config import Quality
+from harness.attention.config import CONTROL, Quality
 from harness.attention.quality_result import ModelResult, Result, RetrievalRun, TextRun
+from harness.attention.result import EXACT
 from harness.report.tables import Table
 from harness.report.text import Report
 
 _TEXTS = ["Text", "Budget", "Exact rows", "Perplexity", "Mean KL", "Largest KL", "Same top token"]
-_BUDGETS = ["Budget", "Keys found", "Mean probability", "Mean KL", "Target", "Verdict"]
+_BUDGETS = ["Budget", "Keys found", "Mean probability", "Mean KL", "Beyond rounding", "Target", "Verdict"]
 
 
 def of(result: Result) -> Report:
@@ -24,7 +25,8 @@ def of(result: Result) -> Report:
         f"the last {config.steps} of {config.tokens} tokens, one decode step each. "
         f"The KV cache is {config.cache}."
     )
-    return Report([heading], [table for table in tables if table.rows], failures=result.failures())
+    verdicts = [_smallest(model, config) for model in result.models if result.finished]
+    return Report([heading], [table for table in tables if table.rows], verdicts, result.failures())
 
 
 def _text_cells(run: TextRun) -> list[str]:
@@ -37,7 +39,19 @@ def _text_cells(run: TextRun) -> list[str]:
 def _budget_cells(model: ModelResult, run: RetrievalRun, config: Quality) -> list[str]:
     probability = statistics.fmean(run.probabilities.values() or [0])
     cells = [run.budget, f"{len(run.found)} of {len(run.probabilities)}", f"{probability:.3f}"]
-    kl, limit = model.kl(run.budget), config.max_kl.get(run.budget)
-    if kl is None or limit is None:
-        return [*cells, "", "", ""]
-    return [*cells, f"{kl:.4f}", f"{limit:g}", "passes" if kl <= limit else "fails"]
+    kl, excess, limit = model.kl(run.budget), model.excess(run.budget), config.max_kl.get(run.budget)
+    if kl is None or run.budget == EXACT:
+        return [*cells, "", "", "", ""]
+    if excess is None or limit is None:
+        return [*cells, f"{kl:.4f}", "", "", "control"]
+    beyond = "" if model.kl(CONTROL) is None else f"{excess:.4f}"
+    return [*cells, f"{kl:.4f}", beyond, f"{limit:g}", "passes" if excess <= limit else "fails"]
+
+
+def _smallest(model: ModelResult, config: Quality) -> str:
+    passing = [
+        budget for budget, limit in config.max_kl.items() if (kl := model.excess(budget)) is not None and kl <= limit
+    ]
+    if not passing:
+        return f"{model.name}: no budget passes."
+    return f"{model.name}: the smallest budget that passes is {min(passing, key=config.rows)}."

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 from itertools import pairwise
 
-from harness.execute.arms import LEGACY, PATCHED
+from harness.execute.arms import LEGACY, PATCHED, STEP
 from harness.measure import stats
 from harness.measure.result import STOCK, Result
 from harness.measure.stats import Speedup
@@ -82,12 +82,13 @@ def _ops(rows: list[Findings]) -> Table:
 def _shares(result: Result, rows: list[Findings]) -> Table:
     """A patch's share is its step's part of the logarithm of the whole ratio, so the shares add up to 100%."""
     order = [LEGACY, *result.steps, PATCHED]
+    added = [*(step.removeprefix(STEP) for step in result.steps), "the rest"]
     lines = []
     for f in (f for f in rows if result.steps and all(arm in f.row.samples for arm in order)):
         whole = f.speedup()
-        for patch, (before, arm) in zip(result.flipped, pairwise(order), strict=False):
+        for patch, (before, arm) in zip(added, pairwise(order), strict=True):
             step = f.speedup(arm, before)
-            share = math.log(step.ratio) / math.log(whole.ratio) if step and whole and whole.low > 1 else None
+            share = math.log(step.ratio) / math.log(whole.ratio) if step and whole and whole.interval[0] > 1 else None
             rate = _number(f.rate(arm), ",.1f")
             against_legacy = [*ratio_cells(f.speedup(arm)), f.verdict(arm)]
             lines.append([f.row.name, patch, rate, *against_legacy, *ratio_cells(step), _number(share, ".0%")])
@@ -120,7 +121,7 @@ def _patches(row: Findings) -> str:
 
 
 def ratio_cells(speedup: Speedup | None) -> list[str]:
-    return [f"{speedup.ratio:.3f}x", f"{speedup.low:.3f} to {speedup.high:.3f}"] if speedup else ["", ""]
+    return [f"{speedup.ratio:.3f}x", "{:.3f} to {:.3f}".format(*speedup.interval)] if speedup else ["", ""]
 
 
 def _microseconds(ns: float | None) -> str:

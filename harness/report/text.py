@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 
 from tabulate import tabulate
 
+from harness.console import printable
 from harness.measure.result import Result
 from harness.report import analysis, notes, tables
 from harness.report.analysis import Findings
@@ -18,6 +19,7 @@ _NUMBERS = re.compile(r"([-\d.,x% ]|to|MiB)*")
 _CSV_COLUMNS = (
     *("suite", "row", "arm", "samples", "ns", "stdev_ns", "per_second", "reference", "ratio", "low", "high"),
     *("verdict", "share_of_copy", "limit_ns", "torch_ns", "peak_memory", "random_weights"),
+    *("architecture", "types", "gpu", "driver", "build"),
 )
 
 
@@ -31,9 +33,9 @@ class Report:
     failures: list[str] = field(default_factory=list)
 
     def terminal(self) -> str:
-        blocks = ["\n".join(map(_printable, self.conditions)), *map(plain_table, self.tables)]
-        blocks.append("\n".join(map(_printable, self.caveats)))
-        blocks += ["\n".join(map(_printable, f"FAILED: {failure}".split("\n"))) for failure in self.failures]
+        blocks = ["\n".join(map(printable, self.conditions)), *map(plain_table, self.tables)]
+        blocks.append("\n".join(map(printable, self.caveats)))
+        blocks += ["\n".join(map(printable, f"FAILED: {failure}".split("\n"))) for failure in self.failures]
         return "\n\n".join(filter(None, blocks)) + "\n"
 
     def markdown(self) -> str:
@@ -56,7 +58,7 @@ def markdown(result: Result) -> str:
 
 
 def plain_table(table: Table) -> str:
-    return f"{_printable(table.title)}\n{_tabulate(table, 'simple', _printable)}"
+    return f"{printable(table.title)}\n{_tabulate(table, 'simple', printable)}"
 
 
 def markdown_table(table: Table) -> str:
@@ -72,7 +74,7 @@ def comma_separated(result: Result) -> str:
     output = io.StringIO()
     writer = csv.DictWriter(output, _CSV_COLUMNS, lineterminator="\n")
     writer.writeheader()
-    writer.writerows(_csv_line(row, arm) for row in analysis.findings(result) for arm in row.row.samples)
+    writer.writerows(_csv_line(row, arm) for row in analysis.findings(result) for arm in row.arms())
     return output.getvalue()
 
 
@@ -91,11 +93,16 @@ def _csv_line(found: Findings, arm: str) -> dict[str, object]:
         "torch_ns": row.torch_ns,
         "peak_memory": found.peak_memory(arm),
         "random_weights": row.model and row.model.random_weights,
+        "architecture": row.model and row.model.architecture,
+        "types": row.model and " ".join(row.model.types),
+        "gpu": found.result.conditions.gpu,
+        "driver": found.result.conditions.driver,
+        "build": notes.build(found.result.conditions),
     }
     if arm != found.reference(arm):
         line |= {"reference": found.reference(arm), "verdict": found.verdict(arm)}
         if speedup := found.speedup(arm):
-            line |= {"ratio": speedup.ratio, "low": speedup.low, "high": speedup.high}
+            line |= {"ratio": speedup.ratio, "low": speedup.interval[0], "high": speedup.interval[1]}
     return {column: _cell_text(value) if isinstance(value, str) else value for column, value in line.items()}
 
 
@@ -109,15 +116,11 @@ def _tabulate(table: Table, style: str, escape: Callable[[str], str]) -> str:
     return tabulate(rows, headers, tablefmt=style, disable_numparse=True, colalign=alignment)
 
 
-def _printable(text: str) -> str:
-    return "".join(character if character.isprintable() else " " for character in text)
-
-
 def _markdown_text(text: str) -> str:
     # An underscore inside a word, as in q2_0, is not markup.
-    return re.sub(r"[\\`*\[\]<>|&~$]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", _printable(text))
+    return re.sub(r"[\\`*\[\]<>|&~$]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", printable(text))
 
 
 def _cell_text(text: str) -> str:
     """Keeps a spreadsheet from reading a name as a formula."""
-    return f"'{text}" if text.startswith(("=", "+", "-", "@", "\t", "\r")) else text
+    return "'" * text.lstrip().startswith(("=", "+", "-", "@")) + printable(text)

@@ -34,10 +34,10 @@ class Stage:
         """Start again from a commit or a tree."""
         self._git("read-tree", revision)
 
-    def apply(self, diff: str) -> None:
-        """Apply a diff, whose hunks may have moved."""
+    def apply(self, diff: str, *, reverse: bool = False) -> None:
+        """Apply or undo a diff, whose hunks may have moved."""
         if diff:
-            self._git("apply", "--cached", "--whitespace=nowarn", self._file_with(diff))
+            self._git("apply", "--cached", "--whitespace=nowarn", *["--reverse"] * reverse, self._file_with(diff))
 
     def add(self, path: str, text: str) -> None:
         """Add a file."""

@@ -3,7 +3,6 @@
 import hashlib
 import sys
 import tarfile
-import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path, PurePosixPath
@@ -58,11 +57,11 @@ def archive(pin: Pin) -> Path:
 def unpacked(pin: Pin, wanted: Callable[[PurePosixPath], bool]) -> Iterator[Path]:
     """Unpack the `wanted` files of the package for a while, and yield its top folder."""
     package = archive(pin)
-    with tempfile.TemporaryDirectory(dir=package.parent, prefix=".partial-") as scratch:
+    with paths.scratch_in(package.parent) as scratch:
         with tarfile.open(package) as tar:
             tar.extraction_filter = getattr(tarfile, "data_filter", None)  # Python 3.11.4 added it.
             tar.extractall(scratch, (entry for entry in tar if wanted(PurePosixPath(entry.name))))
-        yield next(Path(scratch).iterdir(), Path(scratch))
+        yield next(scratch.iterdir(), scratch)
 
 
 @contextmanager

@@ -10,7 +10,7 @@ from harness.errors import UserError
 from harness.source import commits, copies, tree
 from harness.source.checkout import APPLIED, Checkout, GitError
 from harness.source.patchfile import PatchFile
-from harness.source.series import Series, read_text
+from harness.source.series import Patch, Series, read_text
 
 Files = dict[Path, str]
 """The text of files of the series, by their place in the repository."""
@@ -62,13 +62,40 @@ def _canonical(checkout: Checkout, series: Series, edits: Mapping[str, Sequence[
                 for edit in edits[patch.name]:
                     stage.apply(edit.hooks)
             except GitError as error:
+                others = " and ".join(map(repr, _neighbours(series, patch, edits))) or "other patches"
                 raise UserError(
                     f"the hooks of patch {patch.name!r} do not apply with its dependencies alone:\n{error}\n"
-                    "Keep them four lines away from other patches' hooks, or add those patches to its `depends`."
+                    f"Keep them four lines away from the hooks of {others}, or add that to its `depends`."
                 ) from None
             hooks[patch.name] = commits.diff(checkout, before, stage.tree())
             files[series.patch_path(patch)] = PatchFile(edits[patch.name][0].message, hooks[patch.name]).text()
     return files
+
+
+def _neighbours(series: Series, patch: Patch, edits: Mapping[str, Sequence[PatchFile]]) -> list[str]:
+    """The patches that it does not depend on, and whose lines are in the context of its hooks."""
+
+    def lines(name: str, sign: str) -> set[str]:
+        return {line for edit in edits[name] for line in re.findall(rf"^{sign}(.*\w.*)", edit.hooks, re.MULTILINE)}
+
+    own = {each.name for each in series.with_dependencies(patch.name)}
+    return [name for name in edits if name not in own and lines(name, r"\+") & lines(patch.name, " ")]
+
+
+def _net(checkout: Checkout, head: str, edits: list[PatchFile]) -> list[PatchFile]:
+    """A patch's commits as one edit, in which a hook that was moved has only its last place.
+
+    They stay apart if a later patch's hooks lie among them, since those are then in the way of undoing them.
+    """
+    if len(edits) == 1:
+        return edits
+    with commits.staging(checkout, head) as stage:
+        try:
+            for edit in reversed(edits):
+                stage.apply(edit.hooks, reverse=True)
+        except GitError:
+            return edits
+        return [PatchFile(edits[0].message, commits.diff(checkout, stage.tree(), head))]
 
 
 def _source_path(series: Series, tree_path: str) -> Path:
@@ -91,7 +118,10 @@ def _split(checkout: Checkout, series: Series, head: str) -> Files:
             edits.setdefault(series.get(name).name, []).append(edit)
     added = commits.files_in(checkout, head) - upstream_files
     sources = {_source_path(series, path): checkout.git("cat-file", "blob", f"{head}:{path}") for path in added}
-    return _canonical(checkout, series, edits) | sources
+    try:
+        return _canonical(checkout, series, edits) | sources
+    except UserError:
+        return _canonical(checkout, series, {name: _net(checkout, head, own) for name, own in edits.items()}) | sources
 
 
 def _compare(checkout: Checkout, series: Series) -> Drift:

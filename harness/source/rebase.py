@@ -9,7 +9,6 @@ import os
 import re
 import shlex
 import shutil
-import tempfile
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
@@ -119,8 +118,8 @@ def _carry_all(work: Checkout, patches: Series, pin: Pin, resolved: dict[str, st
 def preview(upstream: str, ref: str | None = None, root: Path | None = None) -> Report:
     """What a rebase would do."""
     patches = _everything(root)
-    with paths.cache_lock(), tempfile.TemporaryDirectory(dir=paths.home(), prefix=".partial-") as scratch:
-        work, pin = _checkout_with_both(patches, Path(scratch), upstream, ref)
+    with paths.cache_lock(), paths.scratch_in(paths.home()) as scratch:
+        work, pin = _checkout_with_both(patches, scratch, upstream, ref)
         outcomes = _carry_all(work, patches, pin, {})
     verdict = "has conflicts" if any(outcome.failed for outcome in outcomes) else "would succeed"
     return Report(outcomes, f"a rebase to {pin.commit[:12]} {verdict}. Without --dry-run, the same command starts it.")

@@ -3,14 +3,15 @@
 import hashlib
 import os
 import re
-import tomllib
 from collections import Counter
+from collections.abc import Collection
 from dataclasses import MISSING, dataclass, fields, replace
 from pathlib import Path, PurePosixPath
 from typing import Any, TypeVar, get_args, get_origin
 
 from harness import paths
 from harness.errors import UserError
+from harness.records import parse_toml
 
 T = TypeVar("T", "Pin", "Patch", "Selection")
 
@@ -57,6 +58,11 @@ class Patch:
     references: tuple[str, ...] = ()
     shared_kernels: tuple[str, ...] = ()
 
+    @property
+    def test_files(self) -> list[str]:
+        """Those that hold `test-backend-ops` cases, or their helpers."""
+        return [file for file in self.files if file.startswith("tests/")]
+
 
 @dataclass(frozen=True)
 class Series:
@@ -88,6 +94,15 @@ class Series:
         """The patch and all that need it, in series order."""
         needed = self.get(name)
         return tuple(patch for patch in self.patches if needed in self.with_dependencies(patch.name))
+
+    def touched_by(self, changed: Collection[str]) -> tuple[Patch, ...]:
+        """The patches that own one of these paths of the repository, or need one that does."""
+
+        def owns_one(patch: Patch) -> bool:
+            own = (self.root / "patches" / "series.toml", self.patch_path(patch), *map(self.source_path, patch.files))
+            return any(path.relative_to(self.root).as_posix() in changed for path in own)
+
+        return tuple(patch for patch in self.patches if any(map(owns_one, self.with_dependencies(patch.name))))
 
     def patch_path(self, patch: Patch) -> Path:
         """The file with a patch's message and hooks."""
@@ -151,7 +166,8 @@ def _draft_files(root: Path, chosen: str) -> list[Path]:
 
 
 def _document(path: Path, *, required: set[str]) -> dict[str, Any]:
-    document = tomllib.loads(read_text(path))
+    read_text(path)  # It explains a file that is missing, or is no text.
+    document = parse_toml(path)
     _require_keys(document, "the file", required=required, optional={"folders", "patch"})
     return document
 

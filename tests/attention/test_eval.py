@@ -167,3 +167,9 @@ def test_a_capture_joins_the_shapes_that_it_fits(tmp_path):
 def test_the_error_is_relative_in_the_frobenius_norm():
     assert worker.relative_error(np.array([[3.0, 1], [0, 4]]), np.array([[3.0, 0], [0, 4]])) == 0.2
     assert worker.relative_error(np.array([np.nan]), np.ones(1)) is None
+
+
+def test_a_shape_past_the_limits_is_refused_and_leaves_no_file(harness, tmp_path):
+    refused = harness("eval", "--shape", "10000000,128", "-o", "r.json")
+    assert (refused.returncode, "past the limits" in refused.stderr) == (2, True)
+    assert not (tmp_path / "r.json").exists()

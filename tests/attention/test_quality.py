@@ -1,4 +1,5 @@
 import math
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -9,7 +10,7 @@ from harness.attention.inputs import Capture
 from harness.attention.model import REWIND, Decoded, Model, Text
 from harness.attention.quality_result import ModelResult, Proof, RetrievalRun, TextRun
 from harness.build import builds
-from harness.errors import CheckFailed
+from harness.errors import CheckFailed, UserError
 from harness.execute.conditions import Conditions
 from harness.models import synth
 
@@ -35,12 +36,12 @@ def test_quality_runs_each_budget_through_real_decode_steps(model, text, harness
     ran = harness("quality", model.path, "--cpu", "--text", text, *size, "-o", "q.json")
     assert "random weights" in ran.stdout, ran.stderr
     (saved,) = quality_result.load(tmp_path / "q.json").models
-    exact, eighth, quarter = saved.texts
-    assert exact.kl == 0 < quarter.kl < eighth.kl
+    exact, whole, eighth, quarter = saved.texts
+    assert exact.kl == 0 <= whole.kl < quarter.kl < eighth.kl
     assert 1 / 8 < eighth.proof.exact_share_of_rows < quarter.proof.exact_share_of_rows < 1 / 2
     assert eighth.proof.transformed_nodes == exact.proof.exact_nodes >= 8
-    assert [run.found for run in saved.retrieval] == [[], [], []]
-    assert ran.returncode == (eighth.kl > 0.02 or quarter.kl > 0.008)
+    assert [run.found for run in saved.retrieval] == [[]] * 4
+    assert ran.returncode == (eighth.kl - whole.kl > 0.02 or quarter.kl - whole.kl > 0.008)
 
 
 @pytest.mark.parametrize(
@@ -148,3 +149,35 @@ def test_a_run_that_took_the_other_path_fails(budget, ops, transformed_steps):
     decoded = Decoded(np.zeros((4, 2)), ops, {"n_tokens": transformed_steps, "n_rows": 0, "n_rows_exact": 0})
     with pytest.raises(CheckFailed, match="did not take its path"):
         quality.prove(decoded, 4, budget)
+
+
+def test_rounding_is_allowed_for_and_the_smallest_budget_that_passes_is_named(harness, tmp_path):
+    proof, divergences = Proof(2, 0, 4, 2, 0.2), {"1/1": 0.005, "1/4": 0.012, "512": 0.024, "1/32": 0.026}
+    texts = [TextRun("a", budget, proof, 9.0, 1.0, [kl]) for budget, kl in divergences.items()]
+    model = ModelResult("m", "", ["Q4_K"], False, texts, [RetrievalRun(name, proof, [], {}) for name in divergences])
+    chosen = replace(config.quality(), max_kl=config.quality().targets(["1/4", "512", "1/32"]))
+    assert chosen.max_kl == {"1/4": 0.008, "512": 0.02, "1/32": 0.02}
+    head = (quality_result.KIND, quality_result.FORMAT, "", Conditions(None, None, {}, None, {}), chosen, {})
+    quality_result.Result(*head, True, [model]).save(tmp_path / "q.json")
+    shown = harness("report", "q.json")
+    assert "the smallest budget that passes is 512" in shown.stdout
+    assert [line.split(":")[1] for line in shown.stdout.splitlines() if "FAILED" in line] == [" m at 1/32"]
+
+
+@pytest.mark.parametrize("budget", ["0", "3/2", "1/0", "nan", "1e999999999", "8"])
+def test_what_is_no_budget_is_refused(budget):
+    with pytest.raises(UserError, match="is no budget"):
+        config.quality().targets([budget])
+
+
+def test_only_the_start_of_a_long_text_is_tokenized_and_a_model_is_no_text(model, tmp_path, monkeypatch):
+    wanted, lengths, tokenize = model.first_tokens(Text("prose", PROSE), 100), [], Model.tokenize
+    monkeypatch.setattr(
+        Model, "tokenize", lambda self, pieces: lengths.append(len(pieces[0])) or tokenize(self, pieces)
+    )
+    assert model.first_tokens(Text("long", PROSE * 1000), 100) == wanted
+    assert max(lengths) < 10_000
+    with (tmp_path / "model.gguf").open("wb") as file:
+        file.truncate(3 << 30)
+    with pytest.raises(UserError, match="limit of 256 MiB"):
+        Text.read(tmp_path / "model.gguf")

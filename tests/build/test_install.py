@@ -177,3 +177,22 @@ def test_the_command_installs_a_llama_cli_that_answers(tmp_path):
     assert len(list((tmp_path / install.FOLDER).glob("libggml-cpu-*.so"))) == 1
     command = [tmp_path / "bin/llama-cli", "-m", synth.ensure("tiny"), "-t", "1", "-p", "Hello", "-n", "8", "-st"]
     assert "Generation:" in output(*command)
+
+
+@pytest.mark.parametrize("renames", range(1, 6))
+def test_an_install_that_was_killed_among_its_renames_is_completed_by_the_next(carried, tmp_path, renames):
+    prefix = tmp_path / "prefix"
+    install.write(prefix, carried)
+    for file in carried.files.values():
+        file.write_text("second")
+    code = f"""
+import os, pathlib
+from pathlib import PosixPath
+from harness.build.install import write, Payload
+left, replace = iter(range({renames} - 1)), os.replace
+os.replace = lambda *paths: (replace(*paths), next(left, None) is None and os.kill(os.getpid(), 9))
+write({prefix!r}, {carried!r})"""
+    assert subprocess.run([sys.executable, "-c", code]).returncode == -9
+    install.write(prefix, carried)
+    assert {path.name for path in (prefix / install.FOLDER).iterdir()} == {*carried.files, install.MANIFEST}
+    assert (prefix / "bin/llama-cli").read_text() == "second"

@@ -10,7 +10,7 @@ import typer
 
 from harness import paths
 from harness.build import builds
-from harness.cli.main import create_app
+from harness.cli.main import create_app, main
 from harness.source import series
 
 
@@ -29,6 +29,9 @@ def test_apply_prints_the_tree_alone_and_export_check_reports_drift(miniature):
     ("args", "message"),
     [
         (["apply", "--only", "[bold]nope"], "unknown patch '[bold]nope'"),
+        (["apply", "--only", "one", "--only", "two"], "--only takes one value"),
+        (["profile", "-m", "tiny", "-m", "2b"], "--model takes one value"),
+        (["report", "\x1b[2J caf\udce9"], r"\x1b[2J caf\udce9"),
         (["build", "--cpu", "--arch", "90"], "do not go together"),
         (["export", "--standalone", "/dev/null/out"], "Not a directory"),
     ],
@@ -47,7 +50,7 @@ def test_doctor_names_the_remedy_for_a_missing_compiler(miniature, monkeypatch):
     assert "apt install build-essential" in examined.stdout
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
 def test_an_interrupted_build_leaves_no_child_and_no_lock(applied, tmp_path, number, wait_until, is_running):
     pid = tmp_path / "pid"
     slow_compiler = tmp_path / "slow.sh"
@@ -62,9 +65,12 @@ def test_an_interrupted_build_leaves_no_child_and_no_lock(applied, tmp_path, num
         wait_until(lambda: pid.exists() or running.poll() is not None)
         running.send_signal(number)
         stderr = running.communicate()[1]
-    assert running.returncode == 130, stderr
-    assert "Traceback" not in stderr
-    assert stderr.splitlines()[-1].startswith("interrupted")
+    if number == signal.SIGKILL:
+        wait_until(lambda: not is_running(int(pid.read_text())))
+    else:
+        assert running.returncode == 130, stderr
+        assert "Traceback" not in stderr
+        assert stderr.splitlines()[-1].startswith("interrupted")
     assert not is_running(int(pid.read_text()))
     assert applied.harness("apply").returncode == 0
 
@@ -75,6 +81,20 @@ def test_an_interrupt_while_the_commands_load_leaves_no_traceback():
     ran = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=False)
     assert ran.returncode == 130, ran.stderr
     assert ran.stderr.startswith("interrupted")
+
+
+def test_a_fault_of_the_harness_is_not_taken_for_a_regression(monkeypatch, capsys):
+    monkeypatch.setattr(series, "load", lambda: 1 / 0)
+    with pytest.raises(SystemExit, match="2"):
+        main(["apply"])
+    assert re.fullmatch(r"error: the harness failed with ZeroDivisionError.*\n", capsys.readouterr().err)
+
+
+def test_a_clone_that_asks_for_crlf_has_scripts_that_run(tmp_path):
+    root = paths.PACKAGE.parent
+    checkout = ["git", "-C", root, "-c", "core.autocrlf=true", "checkout-index", f"--prefix={tmp_path}/"]
+    subprocess.run([*checkout, "scripts/run.sh", ".ci/run", "patches/base.patch"], check=True)
+    assert [b"\r" in path.read_bytes() for path in tmp_path.glob("*/*")] == [False] * 3
 
 
 def test_the_wheel_works_away_from_the_checkout(tmp_path):

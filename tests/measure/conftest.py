@@ -1,6 +1,7 @@
 """A scripted GPU, on which the A/B's logic is tested with no real timing."""
 
 import json
+import shlex
 import sys
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -15,7 +16,7 @@ from harness.check import runner
 from harness.cli.main import main
 from harness.measure import limits, result
 from harness.measure.model_source import ModelFile, ModelSource
-from harness.source import series
+from harness.source import gguf_py, series
 from harness.source.series import Patch, Series
 
 SUITE = """
@@ -43,7 +44,7 @@ def patches() -> Series:
         patches=(
             Patch("base"),
             Patch("fwht", depends=("base",), toggle="GGML_CUDA_FWHT_LEGACY", kernels=("fwht_rows",)),
-            Patch("matvec", depends=("base",), toggle="GGML_CUDA_MATVEC_LEGACY", kernels=("matvec_rows",)),
+            Patch("matvec", ("cuda/m.cu",), ("base",), "GGML_CUDA_MATVEC_LEGACY", kernels=("matvec_rows",)),
             Patch("prep", depends=("fwht",), toggle="GGML_CUDA_PREP_LEGACY", kernels=("prep_activations",)),
         ),
     )
@@ -89,6 +90,12 @@ class Rig:
         self.out, self.err = self.capsys.readouterr()
         return ending.value.code
 
+    def follow(self, hint: str) -> int:
+        """Run the command that the last output printed after `hint`."""
+        program, *args = shlex.split((self.out + self.err).split(hint)[1].splitlines()[0])
+        assert program == "harness"
+        return self.harness(*args)
+
     def ab(self, *args: str, output: str = "run.json") -> int:
         return self.harness("ab", "--legacy", "-o", output, *args)
 
@@ -107,11 +114,14 @@ def rig(tmp_path, monkeypatch, capsys, patches, bench) -> Rig:
     rig.script()
     (bench / "decode.toml").write_text(SUITE)
     monkeypatch.chdir(rig.folder)
+    gguf_py.load()  # from the real cache
     monkeypatch.setenv("GGML_KERNELS_HOME", str(tmp_path / "cache"))
     monkeypatch.setattr(series, "load", lambda: patches)
     monkeypatch.setattr(gpu, "detect", lambda: gpu.Gpu("Scripted GPU", "90", "580", 80 << 30))
     monkeypatch.setattr(builds, "ensure", rig.build)
     monkeypatch.setattr(runner, "run", lambda *args, **options: rig.checks)
     monkeypatch.setattr(limits, "measure", lambda programs: (2e12, 900.0))
-    monkeypatch.setattr(ModelSource, "fetch", lambda source: ModelFile(Path(__file__), True, 2_000_000_000))
+    file = ModelFile(Path(__file__), True, "llama", frozenset(["Q4_K"]), 1000, 2_000_000_000, None)
+    fetch = ModelSource.fetch
+    monkeypatch.setattr(ModelSource, "fetch", lambda source: fetch(source) if source.path else file)
     return rig

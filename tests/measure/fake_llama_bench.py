@@ -46,7 +46,7 @@ if call == behaviour.get("hang_at"):
         os.kill(os.getppid(), 2)
     time.sleep(600)
 
-ns = behaviour.get("ns", 4e6) * (1 + 0.001 * (call % 3))
+ns = behaviour.get("ns", 4e6) * (1 + 0.001 * (call % 3)) * behaviour.get("stalls", {}).get(str(call), 1)
 for patch in on:
     ns /= behaviour.get("gains", {}).get(patch, 1)
 for n_prompt, n_gen in ((prompt, 0), (0, generated)):

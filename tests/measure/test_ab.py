@@ -12,6 +12,7 @@ from harness.execute import arms
 from harness.execute.conditions import Conditions
 from harness.measure import limits, monitor
 from harness.report.analysis import findings
+from harness.source import series
 
 GAINS = {"fwht": 1.1, "matvec": 1.5, "prep": 1.2}
 ALL_OFF = "fwht+matvec+prep"
@@ -160,7 +161,7 @@ def test_a_crash_keeps_the_samples_and_a_resumed_run_adds_the_rest(rig):
     assert len(rig.calls()) == 9
 
 
-@pytest.mark.parametrize(("interrupt", "status", "message"), [(False, 1, "still running"), (True, 130, "--resume")])
+@pytest.mark.parametrize(("interrupt", "status", "message"), [(False, 1, "still running"), (True, 130, "To go on")])
 def test_a_hang_or_ctrl_c_leaves_no_child_and_keeps_the_samples(rig, interrupt, status, message):
     rig.script(hang_at=3, interrupt=interrupt)
     assert rig.ab("--timeout", "4") == status
@@ -168,6 +169,8 @@ def test_a_hang_or_ctrl_c_leaves_no_child_and_keeps_the_samples(rig, interrupt, 
     assert counts(rig) == {"legacy": 1, "patched": 1}
     with pytest.raises(ProcessLookupError):
         os.kill(int((rig.folder / "patched" / "hanging.pid").read_text()), 0)
+    assert rig.follow("To go on: " if interrupt else "To add what it lacks: ") == 0
+    assert counts(rig) == {"legacy": 4, "patched": 4}
 
 
 def test_a_split_run_goes_on_in_the_newest_result(rig):
@@ -208,6 +211,8 @@ def test_runs_of_one_build_merge_and_others_do_not(rig):
         (["-m", "patched/behaviour.json"], "not a GGUF file"),
         (["-m", "99b"], "unknown model shape"),
         (["--resume"], "cannot read run.json"),
+        (["--timeout", "nan"], "not a number"),
+        (["--rows", "tg", "--rows", "pp"], "--rows takes one value"),
     ],
 )
 def test_bad_input_is_refused_before_any_work(rig, args, message):
@@ -222,3 +227,55 @@ def test_a_profile_counts_launches_a_token_without_dependent_launch(rig):
     assert "patched: 4 launches and 4.0 us of GPU time a token" in rig.out
     timeline = [line.split() for line in rig.out.split("dependent launch on")[1].splitlines()[3:]]
     assert timeline[1] == ["2.00", "3.00", "2.00", "8x1x1", "of", "128", "matvec_rows<42>"]
+
+
+def test_only_a_doubtful_row_is_sampled_again_and_a_stall_is_left_out(rig):
+    rig.script(stalls={"2": 1.9})
+    assert rig.ab("--samples", "3", "--rows", "tg") == 0
+    assert counts(rig) == {"legacy": 5, "patched": 5}
+    assert verdicts(rig) == {"same"}
+    assert "Samples left out as outliers: 1" in rig.out
+    assert rig.ab("--samples", "3", "--resume") == 0
+    assert [len(row.samples["patched"]) for row in rig.result().rows] == [5, 3]
+
+
+def test_a_row_that_stays_noisy_ends_at_the_limit_with_a_command_that_adds_samples(rig):
+    rig.script(stalls={str(call): 1 + 0.03 * (call // 2 % 3) for call in range(1, 9)})
+    assert rig.ab("--samples", "2", "--max-samples", "3", "--rows", "tg", "--only", "matvec") == 0
+    assert (counts(rig)["patched"], verdicts(rig)) == (3, {"too noisy"})
+    assert rig.follow("To add samples: ") == 0
+    assert counts(rig)["patched"] >= 6
+    assert len(rig.result().rows) == 1
+
+
+def test_the_command_that_adds_the_checks_works_as_printed(rig):
+    rig.script("stock")
+    assert rig.ab("--unchecked", "--base", "--only", "prep", "--rows", "tg8$", output="my é.json") == 0
+    assert rig.harness("report", "my é.json") == 0
+    assert rig.follow("To add what it lacks: ") == 0
+    assert verdicts(rig, "my é.json") == {"same"}
+
+
+def test_a_change_adds_the_suites_of_the_patches_that_it_touches(rig, bench, patches, monkeypatch):
+    for name, test in (("own", "tg2"), ("dependent", "tg3"), ("other", "tg4"), ("edited", "tg5")):
+        (bench / f"{name}.toml").write_text(f'samples = 2\n[[model]]\nmodels = ["tiny"]\ntests = ["{test}"]\n')
+    base, fwht, matvec, prep = patches.patches
+    named = zip((fwht, prep, matvec), ("own", "dependent", "other"), strict=True)
+    chosen = replace(patches, patches=(base, *(replace(patch, suites=(name,)) for patch, name in named)))
+    monkeypatch.setattr(series, "load", lambda: chosen)
+    (rig.folder / "changed").write_bytes(b"\xef\xbb\xbfpatches/fwht.patch\r\nREADME.md\r\nbench/edited.toml\r\n")
+    assert rig.ab("--changed", "changed", "--samples", "2") == 0
+    assert {row.suite for row in rig.result().rows} == {"decode", "own", "dependent", "edited"}
+
+
+def test_each_model_is_timed_and_described_and_none_passes_for_another(rig, handmade):
+    models = [handmade(rig.folder / folder / "m.gguf", seed=seed) for seed, folder in enumerate("ab")]
+    assert rig.ab("-m", "a/m.gguf", "-m", "b/m.gguf", "--rows", "tg", "--samples", "2") == 0
+    assert [row.name for row in rig.result().rows] == ["a/m.gguf tg8", "b/m.gguf tg8"]
+    assert "b/m.gguf: llama, F16, SHA-256" in rig.out
+    assert rig.harness("report", "run.json", "--format", "csv") == 0
+    assert "llama,F16,Scripted GPU,580,series abc" in rig.out
+
+    handmade(models[0], seed=2)
+    assert rig.ab("-m", "a/m.gguf", "-m", "b/m.gguf", "--resume") == 2
+    assert "another definition or model file" in rig.err

@@ -1,6 +1,8 @@
 """The binding, the workers and the whole A/B, on real binaries."""
 
 import json
+import os
+import shutil
 import sys
 from dataclasses import asdict, replace
 
@@ -16,7 +18,7 @@ from harness.execute import arms
 from harness.execute.ggml import HINT_HADAMARD, Backend
 from harness.execute.workers import python_path
 from harness.measure import profile, result, suites
-from harness.measure.graphs import OpCase
+from harness.measure.graphs import GraphSpec, Input, Node, OpCase
 from harness.measure.programs import Programs
 from harness.measure.timing import Request
 from harness.models import synth
@@ -60,7 +62,7 @@ def test_the_worker_runs_every_graph_and_counts_its_bytes(cpu_build):
         OpCase(name, suites.load_graph(name).bind(SMALL | {"blocks": 2 if name == "signs-fwht" else 1}), 3)
         for name in sizes
     ]
-    request = json.dumps(asdict(Request(str(cpu_build.bin), "CPU", cases, timed=False)))
+    request = json.dumps(asdict(Request(str(cpu_build.bin), "CPU", cases, "trace")))
     env = arms.patched(cpu_build).env(**python_path())
     completed = process.run([sys.executable, "-m", "harness.measure.op_worker"], env=env, input=request)
     assert {line["name"]: line["bytes"] for line in map(json.loads, completed.stdout.splitlines())} == sizes
@@ -107,3 +109,28 @@ def test_cupti_sees_each_op_row_and_each_decode_step(gpu_build):
     assert [[launch.name for launch in launches if launch.is_kernel] for launches in traces] == [["scale_f32"]] * 2
     steps = profile.decode_steps(programs, synth.ensure("tiny-folded"), dependent_launch=False)
     assert len({len(step) for step in steps}) == 1
+
+
+def test_a_chosen_suite_is_validated_even_where_it_cannot_be_timed(cpu_build, bench, tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr(gpu, "detect", lambda: None)
+    graphs = (bench / "graphs").resolve()
+    (bench / "graphs").unlink()
+    shutil.copytree(graphs, bench / "graphs")
+    (bench / "graphs/mine.toml").write_text((graphs / "scale.toml").read_text().replace('"scale"', '"scael"'))
+    suite = 'samples = 2\n[[op]]\nname = "{}"\ngraph = "{}"\nmax_copies = 2\ncases = [{{ n = 8 }}]\n'
+    for name, graph in (("smoke", "scale"), ("good", "scale"), ("bad", "mine")):
+        (bench / f"{name}.toml").write_text(suite.format(name, graph))
+
+    for name, status, message in (("bad", "2", "has no ggml_scael"), ("good", "0", "1 rows need a GPU")):
+        with pytest.raises(SystemExit, match=status):
+            main(["ab", "--legacy", "--unchecked", "--suite", name, "-o", str(tmp_path / f"{name}.json")])
+        assert message in capsys.readouterr().err
+
+
+def test_a_failed_assertion_is_quoted_whatever_a_debugger_would_print(cpu_build, tmp_path, monkeypatch):
+    (tmp_path / "gdb").write_text("#!/bin/sh\nseq 100\nseq 100 >&2\n")
+    (tmp_path / "gdb").chmod(0o755)
+    monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
+    graph = GraphSpec([Input("x", [4]), Input("y", [3])], [Node("z", "add", ["x", "y"])])
+    with pytest.raises(CheckFailed, match=r"GGML_ASSERT\(ggml_can_repeat"):
+        Programs(arms.patched(cpu_build), 120).time_ops([OpCase("add", graph, 1)])

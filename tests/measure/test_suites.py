@@ -45,6 +45,10 @@ def test_a_suite_with_a_bom_and_crlf_loads(bench):
     [
         ("samples = ", "mine.toml"),
         ("samples = 1", "at least 2"),
+        (OP.replace("rows = 8", "rows = 18446744073709551620"), "past the limit"),
+        (OP.replace("{rows}", "{rows.x}"), "only parameters in its braces"),
+        (OP.replace("n = 64", ", ".join(f"{key} = {list(range(1, 101))}" for key in "nabc")), "limit of 10,000 rows"),
+        pytest.param("samples = " + "[" * 100_000, "nested too deeply", id="nested"),
         (OP + "expect = {}", "expect"),
         (OP.replace(", n = 64", ""), "the size 'n'"),
         (OP.replace("64", "[]"), "empty list"),
@@ -63,11 +67,11 @@ def test_a_suite_with_a_bom_and_crlf_loads(bench):
 def test_a_bad_suite_is_named_with_its_fault(bench, patches, text, message):
     (bench / "mine.toml").write_text(text)
     with pytest.raises(UserError, match=message):
-        plan.jobs(plan.Selection(["mine"]), patches, gpu=True)
+        plan.jobs(plan.Selection(["mine"]), patches)
 
 
 def test_rows_share_a_process_where_they_can():
-    jobs = plan.jobs(plan.Selection(["decode", "batch", "decode"], rows="9b-folded"), series.load(), gpu=True)
+    jobs = plan.jobs(plan.Selection(["decode", "batch", "decode"], rows="9b-folded"), series.load())
     assert [[row.test.name for row in job.rows] for job in jobs] == [
         ["tg128", "pp512"],
         ["tg64x2"],
@@ -77,7 +81,7 @@ def test_rows_share_a_process_where_they_can():
 
 
 def test_each_context_has_a_process_and_a_lossy_row_says_so():
-    jobs = plan.jobs(plan.Selection(["depth"], rows="32768"), series.load(drafts="all"), gpu=True)
+    jobs = plan.jobs(plan.Selection(["depth"], rows="32768"), series.load(drafts="all"))
     assert [[row.name for row in job.rows] for job in jobs] == [
         ["8b tg64 at 32768 f16"],
         ["8b tg64 at 32768 q8_0"],
@@ -89,7 +93,7 @@ def test_each_context_has_a_process_and_a_lossy_row_says_so():
 
 def test_shares_end_at_the_last_patch_that_names_the_suite():
     real, build = series.load(), Build(Path("bin"), True, {})
-    jobs = plan.jobs(plan.Selection(["decode"]), real, gpu=True)
+    jobs = plan.jobs(plan.Selection(["decode"]), real)
     steps = plan.line_up(build, None, real, jobs, only=[], shares=True).steps
     toggled = [patch for patch in real.patches if patch.toggle]
     last = [patch for patch in toggled if "decode" in patch.suites][-1]
@@ -99,7 +103,7 @@ def test_shares_end_at_the_last_patch_that_names_the_suite():
 
 def test_a_users_model_takes_the_tests_of_the_default_suites(tmp_path):
     mine = ModelSource("mine.gguf", tmp_path / "mine.gguf")
-    (job,) = plan.jobs(plan.Selection(model=mine), series.load(), gpu=True)
+    (job,) = plan.jobs(plan.Selection(models=[mine]), series.load())
     assert [(row.name, row.expectation.expects) for row in job.rows] == [
         ("mine.gguf tg128", {}),
         ("mine.gguf pp512", {}),

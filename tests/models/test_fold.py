@@ -99,3 +99,19 @@ def test_the_input_is_never_overwritten(tmp_path: Path) -> None:
     (tmp_path / "link.gguf").symlink_to(source)
     with pytest.raises(UserError, match="is the input"):
         fold.fold(source, tmp_path / "link.gguf")
+
+
+def test_tokens_and_names_that_are_not_utf8_keep_their_bytes(tmp_path, capsys):
+    header = gguf_py.load().GGUFWriter(None, "llama")
+    header.add_name(b"caf\xe9")
+    header.add_token_list([b"a", b"\xff\xfe", b""])
+    writer.write(
+        tmp_path / "in", header, [writer.Tensor(hadamard.EMBEDDING, ROWS.shape, "F16", [writer.encode(ROWS, "F16")])]
+    )
+    fold.fold(tmp_path / "in", tmp_path / "out")
+    fields = inspect.read(tmp_path / "out").fields
+    strings = [
+        fields[key].parts[i].tobytes() for key in ("general.name", "tokenizer.ggml.tokens") for i in fields[key].data
+    ]
+    assert strings == [b"caf\xe9", b"a", b"\xff\xfe", b""]
+    assert "An older one loads it without a word" in capsys.readouterr().err

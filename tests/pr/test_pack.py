@@ -87,6 +87,7 @@ def fail(check, name):
     [
         (lambda ab, check: setattr(ab.conditions, "gpu", None), dict.fromkeys(EVIDENCE, "missing")),
         (lambda ab, check: check.checks.pop(2), {"Sanitizers": "missing"}),
+        (lambda ab, check: (check.checks.pop(0), ab.checks.pop()), {"test-backend-ops": "FAILED", "Speed": "missing"}),
         (lambda ab, check: check.checks.pop(4), {"Models with random weights": "missing"}),
         (lambda ab, check: ab.checks.clear(), {"Speed": "missing"}),
         (lambda ab, check: ab.rows[0].kernels.clear(), {"Speed": "missing"}),
@@ -165,7 +166,9 @@ def test_on_a_gpu_both_arms_are_profiled(pr, monkeypatch, patched_kernel, status
 
     monkeypatch.setattr(gpu, "detect", lambda: gpu.Gpu("Scripted GPU", "90", "580", 80 << 30))
     monkeypatch.setattr(builds, "ensure", lambda: builds.Build(Path(), True, {}))
-    monkeypatch.setattr(ModelSource, "fetch", lambda source: ModelFile(Path(), True, None))
+    monkeypatch.setattr(
+        ModelSource, "fetch", lambda source: ModelFile(Path(), True, "llama", frozenset(), 0, None, None)
+    )
     monkeypatch.setattr(profile, "decode_steps", steps)
     made = pr("two")
     assert made.of("Profile") == status

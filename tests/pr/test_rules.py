@@ -1,5 +1,7 @@
 import pytest
 
+from harness import paths
+
 KERNEL = "ggml/src/ggml-cuda/half.cu"
 TEST = ("tests/ops.c", "// more cases", "// more cases here")
 NEW_OP = ("ggml/include/ggml.h", "};", "    GGML_OP_THIRD,\n};")
@@ -31,3 +33,12 @@ def test_each_rule(pr, add_fix, edits, rule, status, quoted):
 
 def test_a_patch_needs_cases(pr):
     assert (pr("one").of("Test cases"), pr("two").of("Test cases")) == ("FAILED", "to review")
+
+
+def test_a_file_of_cases_that_nothing_includes_fails(pr, project):
+    toml = project.root / "patches/series.toml"
+    project.edit(toml, 'c = "src"', 'c = "src"\ntests = "tests/ours"')
+    project.edit(toml, '["c/two.c"]', '["c/two.c", "tests/two.inc"]')
+    paths.write_if_changed(project.root / "ggml_kernels/tests/two.inc", b"#error\n")
+    made = pr("two")
+    assert (made.status, made.of("Test cases")) == (1, "FAILED")

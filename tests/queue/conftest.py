@@ -8,7 +8,7 @@ import threading
 from dataclasses import asdict, dataclass, field
 from datetime import datetime, timedelta
 from http.server import BaseHTTPRequestHandler, HTTPServer
-from urllib.parse import parse_qsl, unquote, urlsplit
+from urllib.parse import parse_qsl, unquote, urlencode, urlsplit
 
 import pytest
 
@@ -112,6 +112,10 @@ def github(monkeypatch):
             if answer is None:
                 return self.send_error(404)
             self.send_response(200)
+            if isinstance(answer, list) and len(answer) == 100:
+                query = dict(parse_qsl(url.query))
+                following = urlencode(query | {"page": int(query.get("page", 1)) + 1})
+                self.send_header("Link", f'<{address}{url.path}?{following}>; rel="next"')
             self.end_headers()
             return self.wfile.write(json.dumps(answer).encode())
 

@@ -189,3 +189,9 @@ def test_bad_input_gets_one_message(queue, monkeypatch, measured):
     assert (status, out, "401" in err, "expired" in err) == (2, "", True, False)
     monkeypatch.delenv("GITHUB_TOKEN")
     assert queue("next") == (2, "", "error: GITHUB_TOKEN is not set. This command is a step of the workflow gpu.yml.\n")
+
+
+def test_a_request_that_is_taken_again_and_again_gets_one_pending_status(github, take):
+    number = github.open()
+    assert [take(), take(), take()] == [number] * 3
+    assert len(github.statuses[github.head(number)]) == 1

@@ -74,6 +74,12 @@ def test_a_request_that_does_not_merge_leaves_the_baseline_alone(measure):
     assert measure({"a.note": "conflict\n"}) == results("baseline", "main")
 
 
+def test_both_sides_are_told_what_the_request_changes(measure, tmp_path):
+    made = measure({"extra.sh": '[ "$1" != ab ] || cp "$4" "$output"\n', "é.cu": ""})
+    assert made["candidate/ab.json"] == "extra.sh\né.cu"
+    assert (tmp_path / "the runner é/temp/results/changed").read_text() == "extra.sh\né.cu\n"
+
+
 def test_a_failed_step_stops_no_other_and_only_plain_result_files_come_out(measure):
     extra = 'touch ../results/other.json; [ "$1" != ab ] || ln -sf check.json "$output"; exit 1\n'
     assert measure({"extra.sh": extra}) == results("baseline", "main") | results("candidate", "main", ["check", "eval"])

@@ -77,11 +77,13 @@ def test_a_result_passes_against_itself(gate, kind):
     [
         (samples(STEADY, 0.9), 0, "faster"),
         (samples(STEADY, 1.015), 0, "same"),
-        (samples([800, 1500, 900, 1400]), 0, "too noisy"),
+        (samples([980, 1020, 990, 1030]), 0, "too noisy"),
+        (samples([800, 1500, 900, 1400]), 1, "too noisy"),
+        (samples([1300, 1301, 2600, 1299]), 1, "slower"),
         (samples(STEADY, 1.03), 1, "slower"),
     ],
 )
-def test_a_regression_is_beyond_both_the_interval_and_two_percent(gate, times, status, verdict):
+def test_a_row_fails_on_a_sure_loss_of_two_percent_or_a_possible_one_of_ten(gate, times, status, verdict):
     candidate = timings()
     candidate.rows[1].samples["patched"] = times
     found, out, _ = gate(candidate, timings())
@@ -96,6 +98,13 @@ def test_slowing_both_arms_alike_is_a_regression(gate):
         1,
         "error: the gate failed: x: a regression: it runs at 0.500 of the baseline's speed\n",
     )
+
+
+def test_a_small_loss_that_the_legacy_arm_shares_is_the_machines(gate):
+    candidate = timings()
+    candidate.rows[0].samples = {"legacy": samples(STEADY, 2 * 1.04), "patched": samples(STEADY, 1.04)}
+    status, out, _ = gate(candidate, timings())
+    assert (status, "drift" in out) == (0, True)
 
 
 def fail_first_check(file):
@@ -160,6 +169,8 @@ def test_another_driver_or_toolkit_is_named(gate):
         (replace(timings(), rows=[]), [], "holds nothing to compare with"),
         (checks(), [], "the baseline from `harness check`"),
         (replace(checks(), format=2), [], "Update ggml-kernels"),
+        (replace(checks(), allowance=float("nan")), [], "nan is not a finite number"),
+        (replace(evaluations(), threshold=float("nan")), [], "nan is not a finite number"),
         (replace(checks(), checks="none"), [], "is damaged"),
         (replace(checks(), kind="other"), [], "is of the kind 'other'"),
         (timings(), ["--format", "csv"], "Leave out --format csv"),

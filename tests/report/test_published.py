@@ -1,3 +1,4 @@
+import json
 from pathlib import Path
 
 import pytest
@@ -30,6 +31,7 @@ def report(capsys, *args):
         (RESULTS / "attention-quality-360m.json", 0, "0.0119"),
         (RESULTS / "attention-quality-135m-q8.json", 0, "0.0035"),
         (RESULTS / "attention-quality-360m-q8.json", 0, "0.0084"),
+        (RESULTS / "fold-quality.json", 0, "12.404"),
         (EARLIER / "eval.json", 0, "0.9653"),
         (EARLIER / "quality.json", 1, "0.0346"),
     ],
@@ -42,6 +44,16 @@ def test_a_published_result_opens_with_its_figure_and_its_verdict(capsys, path, 
 
 def test_a_patch_without_kernels_is_not_called_unseen(capsys):
     assert "a kernel of: argmax, cumsum." in report(capsys, RESULTS / "h100-serve.json")[1]
+
+
+def test_a_patch_without_a_toggle_is_seen_in_a_file_of_format_1(capsys):
+    assert " attn-cuda " in report(capsys, RESULTS / "h100-depth.json")[1].partition("lossy 1/8")[2]
+
+
+@pytest.mark.parametrize("path", sorted(RESULTS.glob("*.json")), ids=lambda path: path.stem)
+def test_no_meaning_rests_on_the_order_of_keys(capsys, tmp_path, path):
+    (tmp_path / "sorted.json").write_text(json.dumps(json.loads(path.read_text()), sort_keys=True))
+    assert report(capsys, tmp_path / "sorted.json") == report(capsys, path)
 
 
 def test_the_readme_quotes_the_result_file():

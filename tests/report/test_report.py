@@ -1,6 +1,7 @@
 import csv
 import io
 import json
+from xml.etree import ElementTree
 
 import pytest
 from matplotlib.image import imread
@@ -9,9 +10,9 @@ from harness.cli.main import main
 from harness.execute.conditions import Conditions
 from harness.measure.monitor import Snapshot
 from harness.measure.result import FORMAT, Check, Model, Result, Row, Run, Sample
-from harness.report import text
+from harness.report import plots, text
 
-ODD_NAME = "=a|b *c* <i>$x^$\x1b[2J.gguf"
+ODD_NAME = "=a|b *c* <i>$x^$\x1b[2J caf\udce9 模型.gguf"
 
 
 def row(name, legacy, patched, **fields):
@@ -78,19 +79,23 @@ def test_the_standard_deviation_of_long_samples_does_not_wrap(result):
 
 def test_a_users_name_stays_text(result):
     assert "\x1b" not in text.terminal(result)
-    assert r"=a\|b \*c\* \<i\>\$x^\$ \[2J.gguf" in text.markdown(result)
+    assert r"=a\|b \*c\* \<i\>\$x^\$\\x1b\[2J caf\\udce9 模型.gguf" in text.markdown(result)
     assert "| matvec q2_0 " in text.markdown(result)
-    assert list(csv.DictReader(io.StringIO(text.comma_separated(result))))[-1]["row"] == f"'{ODD_NAME}"
+    assert (
+        list(csv.DictReader(io.StringIO(text.comma_separated(result))))[-1]["row"]
+        == r"'=a|b *c* <i>$x^$\x1b[2J caf\udce9 模型.gguf"
+    )
 
 
-@pytest.mark.filterwarnings("ignore:Glyph 27")
-def test_a_saved_result_gives_the_same_report_and_two_plots(result, tmp_path, capsys):
+@pytest.mark.filterwarnings("error")
+def test_a_saved_result_gives_the_same_report_and_its_plots(result, tmp_path, capsys):
     path = tmp_path / "é result.json"
     result.save(path)
     path.write_text(path.read_text(), encoding="utf-8-sig", newline="\r\n")
     status, out, _ = report(capsys, path, "--format", "markdown", "--plots", tmp_path / "my plots")
     assert (status, out) == (0, text.markdown(result))
     assert all(imread(tmp_path / "my plots" / name).std() > 0 for name in ("ratio.png", "bandwidth.png"))
+    assert r"caf\udce9 \u6a21" in "".join(ElementTree.parse(tmp_path / "my plots" / "decode.svg").getroot().itertext())
 
 
 @pytest.mark.parametrize(
@@ -101,7 +106,9 @@ def test_a_saved_result_gives_the_same_report_and_two_plots(result, tmp_path, ca
         (lambda saved: json.dumps({"format": FORMAT + 1}), "Update ggml-kernels"),
         (lambda saved: saved.replace('"conditions"', '"setup"'), "damaged"),
         (lambda saved: saved.replace("4000000.0", '"fast"'), "wrong value type"),
-        (lambda saved: saved.replace("4000000.0", "NaN"), "not a positive number"),
+        (lambda saved: saved.replace("4000000.0", "NaN"), "not a finite number"),
+        (lambda saved: saved.replace("4000000.0", "1e300"), "plausible range"),
+        (lambda saved: "[" * 100_000, "nested too deeply"),
         (lambda saved: saved.replace("4000000.0", "0"), "not a positive number"),
         (lambda saved: saved.replace('"run": 0', '"run": 7'), "belongs to no run"),
     ],
@@ -113,3 +120,15 @@ def test_a_damaged_or_newer_file_gets_one_message(result, tmp_path, capsys, dama
     status, out, err = report(capsys, path)
     assert (status, out, err.count("\n")) == (2, "", 1)
     assert message in err
+
+
+def test_a_model_is_refused_without_being_read(tmp_path, capsys):
+    with (tmp_path / "model.gguf").open("wb") as file:
+        file.truncate(3 << 30)
+    status, _, err = report(capsys, tmp_path / "model.gguf")
+    assert (status, "limit of 64 MiB" in err) == (2, True)
+
+
+def test_a_plot_of_many_rows_fits_a_screen(result, tmp_path):
+    result.rows += [row(f"op {n}", [2e3, 2e3], [1e3 + n, 1e3], bytes=10**6) for n in range(300)]
+    assert all(imread(path).shape[0] <= 1000 for path in plots.write(result, tmp_path) if path.suffix == ".png")

@@ -119,10 +119,16 @@ def test_a_file_is_removed_only_once_the_series_lets_go_of_it(applied):
     assert not (applied.root / "ggml_kernels/c/two.c").exists()
 
 
-def test_a_hook_that_leans_on_an_unrelated_patch_is_refused(applied):
+def test_a_hook_that_leans_on_an_unrelated_patch_is_refused_until_it_is_moved(applied):
     fix_up(applied, "HEAD", "src/core.c", "int hook_one;\n", "int hook_one;\nint too_close;\n")
-    with pytest.raises(UserError, match="patch 'two' do not apply with its dependencies alone"):
+    with pytest.raises(
+        UserError, match=r"patch 'two' do not apply with its dependencies alone(?s:.*)the hooks of 'one'"
+    ):
         export.export(applied.series())
+    applied.edit(applied.tree / "src/core.c", "int too_close;\n", "")
+    fix_up(applied, "HEAD~1", "src/core.c", "int line_20;\n", "int line_20;\nint far_enough;\n")
+    export.export(applied.series())
+    assert "+int far_enough;" in (applied.root / "patches/two.patch").read_text()
 
 
 def test_standalone_patches_give_the_same_tree_with_plain_git_am(applied, tmp_path):
