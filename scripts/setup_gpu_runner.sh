@@ -1,5 +1,7 @@
 #!/bin/sh
-# Makes a rented Debian or Ubuntu machine with an NVIDIA GPU into this project's runner. docs/runner.md explains it.
+# Makes a rented Debian or Ubuntu machine with an NVIDIA GPU into this project's runner. docs/contributing.md explains it.
+# To remove the runner, as root in /home/ggml-runner/runner:
+#     ./svc.sh stop && ./svc.sh uninstall && runuser -u ggml-runner -- ./config.sh remove
 set -eu
 root=$(CDPATH= cd -- "$(dirname -- "$0")/.." && pwd)
 . "$root/scripts/setup.sh"
@@ -44,7 +46,7 @@ if [ -z "$dry_run" ]; then
     nvidia-smi -L >/dev/null 2>&1 || fail "no NVIDIA GPU is visible. Rent an image with driver 580 or later."
     [ "$(id -u)" = 0 ] || fail "this installs packages and a service. Run it with sudo."
     [ -d /run/systemd/system ] || fail "this machine has no systemd. Rent a virtual machine, not a container."
-    [ ! -e "$runner/.service" ] || fail "a runner is set up in $runner already. docs/runner.md says how to remove it."
+    [ ! -e "$runner/.service" ] || fail "a runner is set up in $runner already. docs/contributing.md says how to remove it."
 fi
 
 step apt-get update -qq

@@ -1,4 +1,4 @@
-# Stage two, for one pull request a run. docs/runner.md explains it.
+# Stage two, for one pull request a run. docs/contributing.md explains it.
 # Every job checks out main and reads nothing of the event that woke it.
 name: gpu
 

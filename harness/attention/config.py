@@ -18,7 +18,7 @@ CONTROL = "1/1"
 """This budget loses nothing, so its divergence is that of rounding alone."""
 
 _LEAST_ROWS = 16
-_MANUAL = "docs/evaluation.md"
+_MANUAL = "harness/attention/config.py"
 
 
 @dataclass(frozen=True)

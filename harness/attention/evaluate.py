@@ -96,7 +96,7 @@ def validate(settings: Sequence[Setting]) -> None:
                 op.OPTIONS[name](value)
             except (KeyError, TypeError):
                 raise UserError(
-                    f"the setting {setting.name!r} cannot have {name} = {value}. docs/ladder.md lists the options."
+                    f"the setting {setting.name!r} cannot have {name} = {value}. ggml-attn.h lists the options."
                 ) from None
 
 

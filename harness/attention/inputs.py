@@ -1,4 +1,8 @@
-"""The Q, K and V of a trial: seeded draws, or the heads in a file that `harness capture` wrote."""
+"""The Q, K and V of a trial: seeded draws, or the heads in a file that `harness capture` wrote.
+
+A capture has one head of each layer, after RoPE, in a fixed shuffled order. `eval` applies no mask, so its queries see
+later keys, which they never do in the model. With one query the problem is the model's own last step.
+"""
 
 import zipfile
 from collections.abc import Callable

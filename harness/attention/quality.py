@@ -1,4 +1,9 @@
-"""`harness quality`: what transformed attention does to a real model's decode steps."""
+"""`harness quality`: what transformed attention does to a real model's decode steps.
+
+The start of each text is read as an exact prompt, and its next tokens are decoded one by one: with exact attention, and
+then at each budget with all layers transformed. A prompt's KV cache is kept in the cache's states/, which takes 0.3 GB
+a text for a 360M model at 8192 tokens.
+"""
 
 import hashlib
 import math
@@ -38,7 +43,7 @@ def prove(decoded: Decoded, steps: int, budget: str) -> Proof:
         raise CheckFailed(
             f"the run '{budget}' did not take its path in all of its {steps} steps: {proof.transformed_steps} were "
             f"transformed, with {proof.transformed_nodes} nodes of {_TRANSFORMED_OP} and {proof.exact_nodes} of "
-            f"{_EXACT_OP}. docs/ladder.md lists the models that llama.cpp declines to transform."
+            f"{_EXACT_OP}. docs/using.md lists the models that llama.cpp declines to transform."
         )
     if not np.isfinite(decoded.logits).all():
         raise CheckFailed(f"the run '{budget}' gave logits that are not finite")

@@ -1,7 +1,16 @@
-"""Exact attention and each version of the ladder in NumPy, written from the definitions in docs/ladder.md.
+"""The definitions of exact attention and of each version of the ladder, in NumPy. The kernels are held to these.
 
 Each function serves one KV head: q is (heads of the group, queries, d), k is (n, d) and v is (n, d_v).
 A mask is (queries, n). The result is (heads, queries, d_v), in float64.
+
+A version attends among n' = `n_rows` rows of d' = `n_channels` channels, where n' divides n and d' divides d. The
+kernels convert their inputs to F32 and compute in F32, but for what tensor cores round.
+
+To add a version: give it a line in ggml-attn-ladder.h, a CPU kernel in ggml-cpu/attn/NAME.cpp that defines
+ggml_cpu_attn_NAME, its files in series.toml, and a function of its name here. For CUDA, add the folder ladder/NAME/ and
+a line in `attn_versions` of ladder/attn.cu. The C API, `harness eval` and test-backend-ops then know it. A new backend
+adds the two ops to its supports_op and its dispatch. RPC reports them unsupported, since it cannot ask the remote
+device, and the meta backend takes them only unsplit.
 """
 
 import math
@@ -14,7 +23,7 @@ from numpy.typing import NDArray
 Array = NDArray[Any]
 
 _QUERIES_AT_ONCE = 256
-_HAND = 64
+_PARTITION = 64
 
 
 def exact(q: Array, k: Array, v: Array, mask: Array | None = None, *, scale: float | None = None) -> Array:
@@ -36,6 +45,11 @@ def pool(
     n_channels: int | None = None,
     scale: float | None = None,
 ) -> Array:
+    """Attention among the means of tiles of n / n' rows by d / d' channels, each result repeated over its tile.
+
+    One query keeps its own row. So d / d' divides V's head size too, and n / n' the number of queries unless that is 1.
+    The default scale is 1 / sqrt(d'). It takes F16 and F32, and no mask.
+    """
     n, d = k.shape
     rows = n // n_rows if n_rows else math.gcd(n, 4)
     columns = d // n_channels if n_channels else math.gcd(d, 4)
@@ -64,7 +78,21 @@ def refine(
     scale: float | None = None,
     summary_type: type = np.float32,
 ) -> Array:
-    """`summary_type` is np.float16 unless K is stored as F32."""
+    """Ranks blocks of rows by their summaries, and attends to the best. With n' = n it is exact.
+
+    A block's summary is the mean and the population standard deviation of its keys, and the mean of its values.
+    `summary_type` is np.float16 unless K is stored as F32. A block of one row is that row, unrounded. For each query:
+
+    1. The candidates are all blocks. With a mask they are those whose entries are all 0, less the block of the first
+       visible row and the blocks of the last `window` visible rows.
+    2. Each head keeps its d' channels of largest magnitude, the lower index first among equals.
+    3. A candidate's score is scale * (q . mean + spread * |q| . std), and its rank the largest log-softmax of its
+       scores over the heads of the group.
+    4. The group selects the n' / `block` best, the lower index first among equals.
+    5. One softmax a head covers the selected rows and every visible row outside the candidates. With `pooled`, each
+       other candidate counts as one row of its means, with ln(block) added to its logit. A query that sees no row gets
+       zeros.
+    """
     n, d = k.shape
     n_rows, n_channels = n_rows or n // math.gcd(n, 8), n_channels or d
     block = block or (math.gcd(n_rows, 16) if n_channels == d else 1)
@@ -107,6 +135,17 @@ def sketch(
     spread: float = 1.0,
     scale: float | None = None,
 ) -> Array:
+    """Ranks single rows by one bit for each value of K, and attends to the best. With n' = n it is exact.
+
+    Candidates and channels are those of `refine`, with blocks of at most 16 rows. A block's sketch is its mean and
+    deviation in F16, and a bit for each value that says whether it lies below the mean. That estimates a key as mean -+
+    spread * std.
+
+    The candidates go round-robin into partitions of at most 64, so that each is an even sample of the sequence. Each
+    partition ranks its rows as `refine` ranks blocks, and selects its share of the n'. It needs nothing from the
+    others, which lets one launch do all of it. Ranking whole blocks would waste the budget on the neighbours of the
+    rows that matter.
+    """
     n, d = k.shape
     n_rows, scale = n_rows or n // math.gcd(n, 8), scale or 1 / math.sqrt(d)
     block = block or math.gcd(n_rows, 16)
@@ -119,11 +158,11 @@ def sketch(
     entries = np.zeros((q.shape[1], n)) if mask is None else mask.astype(np.float64)
     for heads, kept in zip(q.swapaxes(0, 1), entries, strict=True):
         candidates = np.arange(n // block) if mask is None else _candidates(kept, block, window)
-        n_hands = math.ceil(len(candidates) / _HAND)
-        hands = [rows_of[candidates[i::n_hands]].ravel() for i in range(n_hands)]
-        dealt = np.cumsum([0, *map(len, hands)])
-        shares = np.diff(min(n_rows, dealt[-1]) * dealt // max(dealt[-1], 1))
-        for rows, share in zip(hands, shares, strict=True):
+        count = math.ceil(len(candidates) / _PARTITION)
+        partitions = [rows_of[candidates[i::count]].ravel() for i in range(count)]
+        ends = np.cumsum([0, *map(len, partitions)])
+        shares = np.diff(min(n_rows, ends[-1]) * ends // max(ends[-1], 1))
+        for rows, share in zip(partitions, shares, strict=True):
             scores = scale * _largest_channels(heads, n_channels or d) @ estimates[rows].T
             kept[rows[_best_first(scores)[share:]]] = -np.inf
     return exact(q, k, v, entries, scale=scale)

@@ -1,4 +1,10 @@
-"""The result file of `harness eval`: every trial of every setting, failures included."""
+"""The result file of `harness eval`: every trial of every setting, failures included.
+
+A trial's error e is the Frobenius norm of its difference from `exact` over that of `exact`, which is itself held to
+NumPy. Trial i draws its inputs with the seed i. On a GPU its time is the median of replays, summaries included, and its
+memory all that the run took on the device. On the CPU they are one thread's processor time, and the operands and the
+result.
+"""
 
 import math
 import statistics

@@ -1,4 +1,18 @@
-"""The seeded graphs that are compared with NumPy. Each case adds its ops to a `Mirror`, and returns its outputs."""
+"""The seeded graphs that are compared with NumPy. Each case adds its ops to a `Mirror`, and returns its outputs.
+
+Each graph is allocated as a model's is, so that nodes reuse memory, and runs four times with new inputs: directly, for
+the capture and in two replays.
+
+- fwht: widths 64 to 32,768, F32 and F16, with and without signs, and straight after an op that writes its input. The
+  dense matrix is allocated but never written, so a silent fall back to a dense product fails. The pin has no transform
+  above 8192, so the legacy arm stops there.
+- matvec: every format with random bytes, random shapes and 1 to 8 columns. Each shape also runs with activations on the
+  8-bit grid, which have no rounding error, so that one wrong weight fails in the longest rows.
+- graphs: norm, weight, signs, FWHT and mat-vec with each ending, with stages left out, read again or marked as outputs,
+  and with strided and unaligned inputs.
+
+To add a case, add a `Pattern` or a builder. `python -m harness.check.references --help` shows how to run one alone.
+"""
 
 import itertools
 from collections.abc import Callable

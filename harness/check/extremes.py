@@ -1,4 +1,7 @@
-"""Activations at the ends of F32's range, on every route by which they come to be quantized."""
+"""Activations at the ends of F32's range, on every route by which they come to be quantized.
+
+Upstream's kernels fail some of these, so only the patched arm runs them.
+"""
 
 import itertools
 from collections.abc import Callable

@@ -1,4 +1,10 @@
-"""Graphs in which a fused launch could forget another reader or writer: random ones, and those known to have."""
+"""Graphs in which a fused launch could forget another reader or writer: random ones, and those known to have.
+
+Each pattern gives 32 graphs. All but the first get up to three disturbances: another reader on the device, through a
+view or on the CPU; a node marked as an output; a write in place. Every second is built again in the same memory after
+its replay, as llama.cpp does it, with one more reader or output. Every fourth has an evaluation callback that stops at
+each product and reads its input.
+"""
 
 import itertools
 from collections.abc import Callable

@@ -1,4 +1,11 @@
-"""The model checks: real decode steps give the same logits in both arms, and the patched kernels produce them."""
+"""The model checks: real decode steps give the same logits in both arms, and the patched kernels produce them.
+
+No distance is small in a quantized model. A difference in the last bit sooner or later rounds one 8-bit activation the
+other way, and that grows to the size of the quantization noise within a few mat-vecs. Over 256 steps of tiny-folded on
+the CPU, the logits move by 0.012 if the last bit of the norms' weights does, by 0.05 with one of 1024 signs flipped,
+and by 0.18 or more without one sublayer. So this finds wrong arithmetic, and the NumPy references find small losses of
+precision.
+"""
 
 import itertools
 import shutil

@@ -1,4 +1,10 @@
-"""Builds a ggml graph and its float64 reference side by side, with the error that each value may have."""
+"""Builds a ggml graph and its float64 reference side by side, with the error that each value may have.
+
+An F32 result may be off by 2e-5 of its value plus its tensor's RMS. A mat-vec also rounds each activation to 1/127 of
+the largest in its block of 32. The variance of those roundings is carried through the weights, and each output may be
+off by 6.5 standard deviations. Outside the strict cases the reference adds what upstream's kernels lose: a step in F16,
+a block's sum in F16 where the format has an offset, and blocks of 256 for the K-quants and IQ4_XS.
+"""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass

@@ -1,4 +1,9 @@
-"""A user's model on a real text: the patched arm's predictions are as close to the CPU's as the legacy arm's are."""
+"""A user's model on a real text: the patched arm's predictions are as close to the CPU's as the legacy arm's are.
+
+It decodes 16 passages of text.txt, each with a prompt of 12 tokens and 40 steps. The patched arm fails if a one-sided
+paired t-test on the logarithms of the divergences finds it worse at the level 0.001, or if one passage has ten times
+the legacy arm's worst.
+"""
 
 import os
 import tempfile

@@ -1,4 +1,7 @@
-"""RoPE at far positions against float64, in the pattern that ends in the stores to the KV cache."""
+"""RoPE at far positions against float64, in the pattern that ends in the stores to the KV cache.
+
+The first pair must be within 0.2% of float64, and the others within 0.2% more than the CPU's worst. The pin fails this.
+"""
 
 import itertools
 from typing import Any

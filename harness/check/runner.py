@@ -56,7 +56,7 @@ def run(
             logits.add_finite(pool, models, contest.patched)
         real_model.add(pool, real_models, contest, Path(scratch))
         if unmatched := pool.unmatched():
-            advice = "Give part of a name in docs/checks.md, with the flags that add that row."
+            advice = "Give part of a name that `harness check` prints, with the flags that add that row."
             if not pool.results():
                 raise UserError(f"no check here has {unmatched[0]!r} in its name. {advice}")
             note(f"no check here has {' or '.join(map(repr, unmatched))} in its name. {advice}")

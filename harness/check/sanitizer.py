@@ -1,4 +1,9 @@
-"""compute-sanitizer over the series' own kernels, on the small cases of each patch."""
+"""compute-sanitizer over the series' own kernels, on the small cases of each patch.
+
+A warning is a failure, and so is a patch whose small cases launch none of its kernels. ggml hands out tensors from
+large buffers, so memcheck sees only accesses that leave a buffer. The sentinels of test-backend-ops catch writes just
+past a tensor.
+"""
 
 import os
 import re

@@ -1,4 +1,8 @@
-"""Runs one graph twice: on the device in reused memory, and on the CPU node by node with dequantized weights."""
+"""Runs one graph twice: on the device in reused memory, and on the CPU node by node with dequantized weights.
+
+Each row of each output and cache must be within 6% in RMS after a product or attention, and within 0.3% before any.
+Stale or skipped values are off by about 100%.
+"""
 
 import textwrap
 from collections.abc import Callable, Sequence

@@ -1,4 +1,8 @@
-"""Upstream's own tests of whole models: every architecture against the CPU, and many contexts in threads."""
+"""Upstream's own tests of whole models: every architecture against the CPU, and many contexts in threads.
+
+A configuration that fails runs again with every toggle set, and is a known fault of the pin if it fails there too.
+test-thread-safety compares no values.
+"""
 
 import re
 import tempfile

@@ -1,4 +1,12 @@
-"""Small ggml graphs described as data, in bench/graphs/."""
+"""Small ggml graphs described as data, in bench/graphs/.
+
+A graph lists inputs, then calls of ggml's API. Shapes are in ggml's order, row length first. A string is a parameter if
+the suite's case or `defaults` has it. Write a C float with a point or an exponent, and an integer without. `hint = 1`
+on mul_mat marks its first argument as a Hadamard matrix.
+
+A `fill` is normal; signs; constant; ascending or descending along each row; ties, of four distinct values; or masked,
+with 99% of the values -inf.
+"""
 
 import math
 from dataclasses import dataclass, field, replace

@@ -1,4 +1,10 @@
-"""The command lines and the output of the programs that are timed and traced."""
+"""The command lines and the output of the programs that are timed and traced.
+
+llama-bench has traps. It goes on with the CPU if CUDA fails to start, so its output's backend is checked. It warms up
+with one token, so its first repetition holds the graph's capture and is dropped. Its stddev_ns can wrap around, so only
+samples_ns is read. `test-backend-ops perf` keeps L2 hot and repeats only the last node, so op rows have a timer of
+their own.
+"""
 
 import json
 from collections.abc import Callable, Sequence

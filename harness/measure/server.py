@@ -1,4 +1,8 @@
-"""A real llama-server on loopback, and the requests that time it."""
+"""A real llama-server on loopback, and the requests that time it.
+
+A request holds a prompt of 8 tokens for each slot, and sets ignore_eos, which is a logit bias. The prompt cache and
+context checkpoints are off.
+"""
 
 import re
 import subprocess

@@ -1,4 +1,4 @@
-"""Suites and their rows, read from bench/NAME.toml. docs/method.md describes the keys."""
+"""Suites and their rows, read from bench/NAME.toml. docs/reference.md describes the keys."""
 
 import math
 import re
@@ -18,7 +18,7 @@ MAX_ROWS = 10_000
 MAX_SAMPLES = 1000
 REPETITIONS = 3
 
-_MANUAL = "docs/method.md"
+_MANUAL = "docs/reference.md"
 _TEST = re.compile(r"(pp|tg)([1-9]\d{0,6})(?:x([1-9]\d{0,3}))?")
 
 

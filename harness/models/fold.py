@@ -2,6 +2,8 @@
 
 A weight W becomes W D H, and llama.cpp feeds it H D x. D holds the signs, and both D and H are their own inverses.
 The embedding's rows are rotated in the same way, so a tied output needs no copy.
+
+Tensors are folded one at a time in float64, and stored in their own type. The signs depend only on a tensor's width.
 """
 
 import filecmp

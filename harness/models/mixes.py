@@ -1,4 +1,7 @@
-"""Which type each matrix of a model gets: the same for all, the choice of `llama-quantize`, or one of its own."""
+"""Which type each matrix of a model gets: the same for all, the choice of `llama-quantize`, or one of its own.
+
+All mixes but DYNAMIC are what the pin's llama-quantize makes with no importance matrix. The tests compare the two.
+"""
 
 import itertools
 from collections.abc import Callable

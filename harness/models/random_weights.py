@@ -1,4 +1,8 @@
-"""Random tensors at the speed of a disk. Each depends only on its name, shape, type and scale."""
+"""Random tensors at the speed of a disk. Each depends only on its name, shape, type and scale.
+
+Weights have zero mean, and Q2_0 codes are ternary. A matrix is a random sequence of pieces from a pool. The K-quants
+and IQ types have random codes and sub-block scales, and the other types are quantized from normal values.
+"""
 
 import math
 import zlib

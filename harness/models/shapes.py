@@ -1,4 +1,15 @@
-"""The model shapes of models/*.toml."""
+"""The model shapes of models/*.toml.
+
+- like: an earlier shape whose keys this one inherits.
+- type: that of the matrices, or a mix of mixes.py.
+- block: the transform's width when folded. It divides every input width, and a shape without it cannot be folded.
+- tied: whether the output shares the embedding.
+- attention_interval (qwen35): one layer in so many is attention, and the rest are linear attention.
+- linear_key_heads, linear_value_heads (qwen35): heads of 128. A folded model permutes more value heads than key heads.
+- gate_type (qwen35): that of ssm_alpha and ssm_beta, unless `type` is a mix.
+- window, window_interval (gemma3): the sliding window, which one layer in so many lacks.
+- rope_factor, rope_context: by how much `rope_scaling` stretches the context, and from what length.
+"""
 
 from dataclasses import dataclass, fields
 from typing import Any
@@ -19,7 +30,7 @@ _LIMITS = {"layers": 1024, "rope_base": 1 << 40}
 
 @dataclass(frozen=True)
 class Shape:
-    """One table of models/*.toml, folded or not. docs/models.md explains each key."""
+    """One table of models/*.toml, folded or not."""
 
     name: str
     folded: bool
@@ -89,7 +100,7 @@ def _tables() -> dict[str, dict[str, Any]]:
         except KeyError as error:
             raise UserError(f"{path}: `like` names {error}, which is not an earlier shape.") from None
         except (TypeError, ValueError) as error:
-            raise UserError(f"{path}: {error}. docs/models.md describes the format.") from None
+            raise UserError(f"{path}: {error}. harness/models/shapes.py describes the format.") from None
     return tables
 
 
@@ -107,4 +118,6 @@ def get(spec: str) -> Shape:
     try:
         return Shape(name, name != spec.lower(), **tables[name])
     except (TypeError, ValueError) as error:
-        raise UserError(f"the shape {name!r} is not valid: {error}. docs/models.md describes the format.") from None
+        raise UserError(
+            f"the shape {name!r} is not valid: {error}. harness/models/shapes.py describes the format."
+        ) from None

@@ -1,4 +1,9 @@
-"""Random-weight GGUF models in real shapes, and LoRA adapters for them."""
+"""Random-weight GGUF models in real shapes, and LoRA adapters for them.
+
+Each projection keeps the size of its input, and the residual branches together add about as much as the embedding
+holds, so every sublayer moves the logits. The tokenizer has every byte, so it takes any text. A folded shape has the
+stored weights of the unfolded one, so the two cost the same to read but give different logits.
+"""
 
 import hashlib
 import itertools

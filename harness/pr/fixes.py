@@ -47,7 +47,7 @@ def load(series: Series) -> dict[str, Fix]:
             if found.setdefault(fix.name, fix) is not fix:
                 raise ValueError(f"the fix {fix.name!r} is listed twice")
     except ValueError as error:
-        raise UserError(f"{path}: {error}. docs/pull-requests.md describes the format.") from None
+        raise UserError(f"{path}: {error}. docs/upstream.md describes the format.") from None
     return found
 
 

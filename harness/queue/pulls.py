@@ -1,4 +1,7 @@
-"""Which pull request is next. The queue is worked out from GitHub's records each time, so a lost run loses nothing."""
+"""Which pull request is next. The queue is worked out from GitHub's records each time, so a lost run loses nothing.
+
+Only a number and a commit hash pass between the workflow's jobs.
+"""
 
 from collections.abc import Iterator
 from dataclasses import dataclass

@@ -1,6 +1,9 @@
 """Moves the series, its drafts and its fixes to another upstream commit: all of them, or none.
 
 Each run merges every patch anew from the repository. All that is kept between runs is the conflicts' resolutions.
+
+Each patch is merged with its dependencies alone, so one conflict hides no other. Patches that depend on one in conflict
+are tried as if its side had won.
 """
 
 import hashlib

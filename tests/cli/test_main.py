@@ -121,13 +121,38 @@ def commands(group, words=("harness",)):
             yield " ".join((*words, name)), command
 
 
-def test_the_manual_has_every_command_with_exactly_its_flags():
-    manual = "".join(page.read_text() for page in paths.PACKAGE.parent.glob("docs/*.md")) + "#"
-    documented = {
-        name: {flag for row in re.findall(r"^\| (`-.*?) \|", section, re.M) for flag in re.findall(r"`(-[\w-]+)", row)}
-        for name, section in re.findall(r"^##+ `(harness .*?)`\n(.*?)(?=^#)", manual, re.M | re.S)
-    }
-    assert documented == {
-        name: {flag for parameter in command.params for flag in parameter.opts if flag.startswith("-")}
-        for name, command in commands(typer.main.get_command(create_app()))
-    }
+def manual():
+    root = paths.PACKAGE.parent
+    return {page: page.read_text() for page in (root / "README.md", root / "CHANGELOG.md", *root.glob("docs/*.md"))}
+
+
+def test_the_reference_has_every_command_and_help_has_every_flag():
+    known = dict(commands(typer.main.get_command(create_app())))
+    table = (paths.PACKAGE.parent / "docs/reference.md").read_text().partition("| Exit status")[0]
+    assert set(re.findall("`(harness [a-z ]+)`", table)) == set(known)
+    options = (each for command in known.values() for each in command.params if each.param_type_name == "option")
+    assert [option.opts for option in options if not option.help] == []
+
+
+def test_every_command_that_the_manual_or_a_message_shows_exists_with_its_flags():
+    known = dict(commands(typer.main.get_command(create_app())))
+    texts = [*manual().values(), *(path.read_text() for path in paths.PACKAGE.rglob("*.py"))]
+    shown = re.findall(r"(?:`harness|^harness|run\.sh) ([a-z][^`#&\n]*)", "\n".join(texts), re.MULTILINE)
+    assert len(shown) > 100
+    for line in shown:
+        (name,) = [name for name in known if f"harness {line} ".startswith(f"{name} ")] or [None]
+        assert name or line.split()[0] in ("model", "queue"), line
+        flags = {flag for each in known[name].params for flag in each.opts} if name else set()
+        assert set(re.findall(r"(?<= )--?[a-z-]+", line)) <= flags | {"--help"}, line
+
+
+def test_the_manuals_links_lead_somewhere():
+    pages = manual()
+    for page, text in pages.items():
+        for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", text):
+            target = (page.parent / file).resolve() if file else page
+            headings = re.findall("^#+ (.*)", target.read_text().lower(), re.MULTILINE)
+            assert anchor in ["", *(re.sub(r"[^\w -]", "", each).replace(" ", "-") for each in headings)], (
+                page,
+                anchor,
+            )

@@ -1,5 +1,6 @@
 // Runs a kernel's threads as coroutines.
 // Blocks run last to first, and between two barriers the warps run one at a time in a random order, so a missing barrier shows.
+// So do lanes that part at a shuffle, a misaligned access and a write past scratch memory. upstream/ stands in for the headers of ggml-cuda.
 
 #include "ggml-cuda/common.cuh"
 

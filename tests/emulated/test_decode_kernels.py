@@ -21,7 +21,7 @@ from harness.source.series import Selection
 
 from . import library
 
-# Logits move by 0.012 if the last bit of a norm's weights does, and by 0.05 with one wrong sign (docs/checks.md).
+# Logits move by 0.012 if the last bit of a norm's weights does, and by 0.05 with one wrong sign (check/logits.py).
 ROUNDING = 0.025
 
 

@@ -51,7 +51,7 @@ def test_without_a_gpu_the_evidence_for_a_cuda_fix_is_missing(pr, add_fix):
 @pytest.mark.parametrize(
     ("file", "old", "new", "message"),
     [
-        ("fixes.toml", "tests =", "test =", "docs/pull-requests.md describes the format"),
+        ("fixes.toml", "tests =", "test =", "docs/upstream.md describes the format"),
         ("fixes.toml", '"odd"', '"../odd"', "may hold only lower-case letters"),
         ("fixes.toml", '{ op = "HALF", params = "n=" }', "", "names no tests"),
         ("fixes.toml", '"odd"', '"even"', "unknown patch 'odd'. The series has: base, one, two. The fixes are: even."),

@@ -1,4 +1,4 @@
-"""The workflows and the shell scripts, as linters see them, and the promises of docs/runner.md."""
+"""The workflows and the shell scripts, as linters see them, and the promises of docs/contributing.md."""
 
 import re
 import shutil
