@@ -44,7 +44,7 @@ def run(options: Options) -> None:
     real = list(dict.fromkeys(path.expanduser().absolute() for path in options.models))
     trained = [path.name for path in real if not inspect.validate(path).random_weights]
     with paths.cache_lock():
-        build = builds.ensure()
+        build = builds.ensure(server=options.level == "full")
         start = time.monotonic()
         checks = runner.run(
             build,

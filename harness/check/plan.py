@@ -4,6 +4,7 @@ import tomllib
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from harness.check import serving
 from harness.check.decode import Schedule
 
 
@@ -51,6 +52,8 @@ class Plan:
     setup_allowance: float
     setups: list[Setup]
     threaded: list[str]
+    servers: list[serving.Setup]
+    requests: list[serving.Request]
 
 
 def load() -> Plan:
@@ -65,4 +68,6 @@ def load() -> Plan:
         setup_allowance=document["setup_allowance"],
         setups=[Setup(**table) for table in document["setup"]],
         threaded=document["threaded"],
+        servers=[serving.Setup(**table) for table in document["server"]],
+        requests=document["requests"],
     )

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Literal
 
 from harness.build.builds import Build
-from harness.check import backend_ops, logits, plan, real_model, references, sanitizer, setups, upstream_tests
+from harness.check import backend_ops, logits, plan, real_model, references, sanitizer, serving, setups, upstream_tests
 from harness.check.pool import CheckResult, Pool
 from harness.console import note
 from harness.errors import UserError
@@ -54,6 +54,8 @@ def run(
             logits.add_endurance(pool, models.endurance, contest.patched)
         elif level == "full":
             logits.add_finite(pool, models, contest.patched)
+        if level == "full":
+            serving.add(pool, models.servers, models.requests, contest.patched)
         real_model.add(pool, real_models, contest, Path(scratch))
         if unmatched := pool.unmatched():
             advice = "Give part of a name that `harness check` prints, with the flags that add that row."

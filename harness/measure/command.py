@@ -8,8 +8,8 @@ from harness.build import builds, gpu
 from harness.check import result as check_files
 from harness.console import note
 from harness.errors import CheckFailed, UserError, resumable
-from harness.execute import arms
-from harness.measure import ab, model_source, plan, result, server
+from harness.execute import arms, server
+from harness.measure import ab, model_source, plan, result
 from harness.measure.programs import Programs
 from harness.measure.result import Check, Result
 from harness.source import series

@@ -15,10 +15,10 @@ from typing import Any, TypeVar
 from harness import process
 from harness.build.native import DECODE_LOGITS
 from harness.errors import CheckFailed
-from harness.execute import trace, workers
+from harness.execute import server, trace, workers
 from harness.execute.arms import Arm, device
 from harness.execute.trace import Launch
-from harness.measure import server
+from harness.measure import serving
 from harness.measure.graphs import OpCase
 from harness.measure.suites import Context, Test
 from harness.measure.timing import Mode, Request, Timing
@@ -86,9 +86,9 @@ class Programs:
     def _serve(self, model: Path, test: Test, lengths: list[int], env: dict[str, str]) -> list[float]:
         """Nanoseconds a token in each of the requests to one server, which are for so many tokens a slot."""
         assert test.serving and test.sequences
-        command = server.command(self.arm.build, model, test.sequences, test.length, test.serving)
-        with server.running(command, test.sequences, env, self.timeout) as running:
-            return [running.generate(test.serving, tokens) for tokens in lengths]
+        command = serving.command(self.arm.build, model, test.sequences, test.length, test.serving)
+        with server.running(command, env, self.timeout) as running:
+            return [serving.generate(running, test.sequences, test.serving, tokens) for tokens in lengths]
 
     def _request(self, cases: Sequence[OpCase], mode: Mode) -> str:
         return json.dumps(asdict(Request(str(self.arm.build.bin), device(self.arm.build), list(cases), mode)))

@@ -213,7 +213,7 @@ def _model_rows(entry: _ModelEntry | _ServeEntry, tests: list[Test]) -> list[Mod
 def _served_test(entry: _ServeEntry, slots: int) -> Test:
     if slots < 1 or entry.tokens < 1:
         raise ValueError("a served row needs at least one slot and one token")
-    name = f"serve{entry.tokens}x{slots} {'-bs' if entry.backend_sampling else 'host'}"
+    name = f"serve{entry.tokens}x{slots} {'-bs' if entry.backend_sampling else 'default'}"
     return Test(name, False, entry.tokens, slots, Serving(entry.backend_sampling, tuple(sorted(entry.request.items()))))
 
 

@@ -7,8 +7,8 @@ import pytest
 
 from harness import process
 from harness.build.native import DECODE_LOGITS
-from harness.execute import arms
-from harness.measure import server, suites
+from harness.execute import arms, server
+from harness.measure import suites
 from harness.measure.programs import Programs
 from harness.source import series
 
@@ -127,7 +127,7 @@ def test_the_server_transforms_what_it_generates_in_long_slots(cpu_build, models
 
     def log_probabilities(budget):
         command = [cpu_build.bin / server.PROGRAM, "-m", models["plain"], "-t", "1", "-np", "2", "-c", "2048", cache]
-        with server.running([*command, "--attn-transform", budget, *ON[2:]], 2, cpu_build.env(), 600) as running:
+        with server.running([*command, "--attn-transform", budget, *ON[2:]], cpu_build.env(), 600) as running:
             answers = running.complete(request)
         return [token["logprob"] for answer in answers for token in answer["completion_probabilities"]]
 

@@ -5,8 +5,8 @@ import time
 
 import pytest
 
-from harness.execute import arms
-from harness.measure import server, suites
+from harness.execute import arms, server
+from harness.measure import suites
 from harness.measure.programs import Programs
 
 SUITE = """

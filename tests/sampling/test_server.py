@@ -1,4 +1,4 @@
-"""The real llama-server with `-bs`, and the suites that time sampling."""
+"""The real llama-server with `-bs` and without shortlists, and the suites that time sampling."""
 
 from dataclasses import replace
 
@@ -7,8 +7,8 @@ import pytest
 from harness import paths
 from harness.build import gpu
 from harness.cli.main import main
-from harness.execute import arms
-from harness.measure import plan, result, server, suites
+from harness.execute import arms, server
+from harness.measure import plan, result, serving, suites
 from harness.measure.programs import Programs
 from harness.models import synth
 from harness.report.analysis import findings
@@ -31,8 +31,8 @@ def best(answer):
 
 @pytest.mark.parametrize("target", ["cpu", "emulated-32", pytest.param("gpu", marks=pytest.mark.gpu)], indirect=True)
 def test_the_server_gives_the_hosts_tokens_and_probabilities(target):
-    command = server.command(target.build, synth.ensure("tiny-tied"), 3, 12, suites.Serving(True, ()))
-    with server.running([*command, "-t", "1"], 3, target.env(), 300) as running:
+    command = serving.command(target.build, synth.ensure("tiny-tied"), 3, 12, suites.Serving(True, ()))
+    with server.running([*command, "-t", "1"], target.env("shortlist"), 300) as running:
         for settings in SETTINGS:
             batched, host = (running.complete(REQUEST | settings | {"backend_sampling": on}) for on in (True, False))
             assert [answer["tokens"] for answer in batched] == [answer["tokens"] for answer in host]
@@ -46,8 +46,9 @@ def test_the_server_gives_the_hosts_tokens_and_probabilities(target):
 
 @pytest.mark.usefixtures("cpu_build")
 def test_the_serve_suite_times_the_server_in_both_arms(tmp_path, monkeypatch, capsys):
-    small, data = (paths.data("bench") / "serve.toml").read_text(), paths.data
-    for old, new in {"2b-folded": "tiny-tied", "[1, 8, 32]": "[3]", "256": "4", "samples = 4": "samples = 2"}.items():
+    head, _, *folded = (paths.data("bench") / "serve.toml").read_text().split("[[serve]]")
+    small, data = "[[serve]]".join([head, *folded]), paths.data
+    for old, new in {"2b-folded": "tiny-tied", "[1, 8, 32]": "[3]", "256": "4", "samples = 3": "samples = 2"}.items():
         small = small.replace(old, new)
     (tmp_path / f"{plan.CPU_SUITE}.toml").write_text(small)
     (tmp_path / "graphs").symlink_to(data("bench") / "graphs")
@@ -59,7 +60,7 @@ def test_the_serve_suite_times_the_server_in_both_arms(tmp_path, monkeypatch, ca
         main(["ab", "--legacy", "--suite", "serve", "--only", "sampling", "--unchecked", "-o", str(output)])
     assert ending.value.code == 0, capsys.readouterr()
     rows = findings(result.load(output))
-    assert [found.row.name for found in rows] == ["tiny-tied serve4x3 -bs", "tiny-tied serve4x3 host"]
+    assert [found.row.name for found in rows] == ["tiny-tied serve4x3 default", "tiny-tied serve4x3 -bs"]
     assert all(found.is_complete() and found.speedup() for found in rows)
 
 

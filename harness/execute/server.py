@@ -1,33 +1,23 @@
-"""A real llama-server on loopback, and the requests that time it.
-
-A request holds a prompt of 8 tokens for each slot, and sets ignore_eos, which is a logit bias. The prompt cache and
-context checkpoints are off.
-"""
+"""A real llama-server on loopback."""
 
 import re
 import subprocess
 import threading
-import time
 from collections import deque
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import httpx
 
 from harness import process
-from harness.build.builds import Build
 from harness.errors import CheckFailed
-from harness.measure.suites import Serving
 
 PROGRAM = "llama-server"
 
 _HOST = "127.0.0.1"
 _LISTENING = re.compile(rf"listening on http://{re.escape(_HOST)}:(\d+)")
-_PROMPT_TOKENS = 8
-_CONTEXT_STEP = 256
 _KEPT_LINES = 100
 _EXIT_SECONDS = 2
 
@@ -35,7 +25,6 @@ _EXIT_SECONDS = 2
 @dataclass(frozen=True)
 class Server:
     client: httpx.Client
-    slots: int
 
     def complete(self, request: Mapping[str, object]) -> list[dict[str, Any]]:
         """The answer for each prompt of a request."""
@@ -45,31 +34,9 @@ class Server:
         answer = response.json()
         return answer if isinstance(answer, list) else [answer]
 
-    def generate(self, serving: Serving, tokens: int) -> float:
-        """Nanoseconds a token, over all slots. One request holds all prompts, so that the slots start together."""
-        prompts = [[1 + slot + place for place in range(_PROMPT_TOKENS)] for slot in range(self.slots)]
-        fixed = {"prompt": prompts, "n_predict": tokens, "ignore_eos": True, "cache_prompt": False}
-        request = {"seed": 1, **dict(serving.request), **fixed, "response_fields": ["tokens_predicted"]}
-        start = time.perf_counter_ns()
-        answers = self.complete(request)
-        elapsed = time.perf_counter_ns() - start
-        if (counts := [answer.get("tokens_predicted") for answer in answers]) != [tokens] * self.slots:
-            raise CheckFailed(f"{PROGRAM} generated {counts} tokens in its slots, not {tokens} in each of {self.slots}")
-        return elapsed / (tokens * self.slots)
-
-
-def command(build: Build, model: Path, slots: int, tokens: int, serving: Serving) -> list[str | Path]:
-    context = _CONTEXT_STEP * (1 + (_PROMPT_TOKENS + tokens) // _CONTEXT_STEP)
-    return [
-        build.bin / PROGRAM,
-        *("-m", model, "-dev", "CUDA0" if build.cuda else "none", "-ngl", "all", "-fit", "off", "-fa", "on"),
-        *("-np", str(slots), "-c", str(slots * context), "--cache-ram", "0", "--ctx-checkpoints", "0"),
-        *(["-bs"] if serving.backend_sampling else []),
-    ]
-
 
 @contextmanager
-def running(cmd: process.Command, slots: int, env: Mapping[str, str], timeout: float) -> Iterator[Server]:
+def running(cmd: process.Command, env: Mapping[str, str], timeout: float) -> Iterator[Server]:
     """A ready server that ends cleanly with the block. A crash, or a life past `timeout`, raises CheckFailed."""
     # The server picks the port, so no other program can be behind it.
     with process.spawn([*cmd, "--host", _HOST, "--port", "0"], env=env, stderr=subprocess.STDOUT) as child:
@@ -85,7 +52,7 @@ def running(cmd: process.Command, slots: int, env: Mapping[str, str], timeout: f
         try:
             if port := log.wait_for_port():
                 with httpx.Client(base_url=f"http://{_HOST}:{port}", timeout=None, trust_env=False) as client:
-                    yield Server(client, slots)
+                    yield Server(client)
                 # A tracer writes its last records as the process exits.
                 child.terminate()
             else:
