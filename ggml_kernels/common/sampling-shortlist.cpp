@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <functional>
 #include <iterator>
 #include <unordered_map>
 
@@ -82,7 +83,7 @@ void common_shortlist::find_cutoff(const common_params_sampling & params, const 
     }
 }
 
-bool common_shortlist::covers(token_list allowed, float bound, const samplers & smpl) const {
+common_shortlist::coverage common_shortlist::cover(token_list allowed, float bound, const samplers & smpl) const {
     // The last token stands for all that are missing. These stages keep the order of tokens, and change no state.
     allowed.push_back({ LLAMA_TOKEN_NULL, bound, 0.0f });
     apply(smpl.budget, allowed);
@@ -92,13 +93,20 @@ bool common_shortlist::covers(token_list allowed, float bound, const samplers & 
 
     const float missing = allowed.back().logit;
 
-    size_t n_above = 0;
-    float  best    = -INFINITY;
+    std::vector<float> above;
     for (const llama_token_data & token : allowed) {
-        n_above += token.logit > missing;
-        best     = std::max(best, token.logit);
+        if (token.logit > missing) {
+            above.push_back(token.logit);
+        }
     }
-    return n_above >= n_kept && (min_p == 0.0f || missing < best + logf(min_p));
+
+    // The host's sort leaves equal logits in an order that depends on all of the row. The first that it drops counts too.
+    const auto ranked = above.begin() + std::min(n_kept + 1, above.size());
+    std::partial_sort(above.begin(), ranked, above.end(), std::greater<float>());
+    if (std::adjacent_find(above.begin(), ranked) != ranked) {
+        return coverage::TIED;
+    }
+    return above.size() >= n_kept && (min_p == 0.0f || missing < above[0] + logf(min_p)) ? coverage::ENOUGH : coverage::SHORT;
 }
 
 bool common_shortlist::extend(token_list & candidates, token_list & allowed, const float * row, int n_vocab, const samplers & smpl) const {
@@ -129,8 +137,11 @@ bool common_shortlist::extend(token_list & candidates, token_list & allowed, con
         apply(smpl.grammar, band);
         std::copy_if(band.begin(), band.end(), std::back_inserter(candidates), is_allowed);
         std::copy_if(band.begin(), band.end(), std::back_inserter(allowed),    is_allowed);
-        if (covers(allowed, bound, smpl)) {
-            break;
+
+        // After the last band no token is missing.
+        const coverage found = cover(allowed, rest.empty() ? -INFINITY : bound, smpl);
+        if (found != coverage::SHORT) {
+            return found == coverage::ENOUGH;
         }
     }
     return std::any_of(allowed.begin(), allowed.end(), is_allowed);
@@ -157,8 +168,12 @@ bool common_shortlist::fill(token_list & candidates, llama_context * ctx, int id
 
     token_list allowed = candidates;
     apply(smpl.grammar, allowed);
-    if (!covers(allowed, *std::min_element(list.logits, list.logits + list.size), smpl) &&
-            !(smpl.grammar && extend(candidates, allowed, llama_get_logits_ith(ctx, idx), llama_vocab_n_tokens(vocab), smpl))) {
+
+    const coverage found = cover(allowed, *std::min_element(list.logits, list.logits + list.size), smpl);
+    if (found == coverage::TIED) {
+        return false;
+    }
+    if (found == coverage::SHORT && !(smpl.grammar && extend(candidates, allowed, llama_get_logits_ith(ctx, idx), llama_vocab_n_tokens(vocab), smpl))) {
         return false;
     }
 

@@ -22,10 +22,12 @@ public:
     bool fill(std::vector<llama_token_data> & candidates, llama_context * ctx, int idx, const common_params_sampling & params, const samplers & smpl);
 
 private:
+    enum class coverage { ENOUGH, SHORT, TIED };
+
     void find_cutoff(const common_params_sampling & params, const llama_vocab * vocab);
 
     // Whether the chain would keep only tokens of `allowed`, given that no other has a raw logit above `bound`.
-    bool covers(std::vector<llama_token_data> allowed, float bound, const samplers & smpl) const;
+    coverage cover(std::vector<llama_token_data> allowed, float bound, const samplers & smpl) const;
 
     // Adds the best of the other tokens that the grammar allows, until they cover the chain.
     bool extend(std::vector<llama_token_data> & candidates, std::vector<llama_token_data> & allowed, const float * row, int n_vocab, const samplers & smpl) const;

@@ -22,7 +22,7 @@ Request = Mapping[str, Any]
 ON_ANY_DEVICE = {"LLAMA_SHORTLIST_ON_CPU": "1"}
 ON_THE_HOST = "--no-backend-sampling"
 
-_PROMPTS = [[300, 301, 302, 303, 304, 305], [400], [500, 7, 9], [600, 601]]
+_PROMPTS = [[300, 301, 302, 303, 304, 305], [400], [450, 7, 9], [500, 501]]
 _FIXED = {"n_predict": 12, "return_tokens": True, "cache_prompt": False}
 # The host sums a row's probabilities in the order in which its sort happens to leave them.
 _TOLERANCE = 1e-4
@@ -53,6 +53,10 @@ def differences(ours: dict[str, Any], theirs: dict[str, Any]) -> Iterator[str]:
         yield "the probabilities differ from the host's"
 
 
+def _label(request: Request) -> str:
+    return " ".join(f"{field}={value}" for field, value in request.items()) or "the defaults"
+
+
 def _probabilities(answer: dict[str, Any]) -> dict[tuple[int, int], float]:
     """By step and token."""
     found = {}
@@ -80,6 +84,6 @@ def _compare(setup: Setup, requests: Sequence[Request], arm: Arm) -> Outcome:
     problems, cases = [], 0
     for request, ours, theirs in zip(requests, answers(), answers(ON_THE_HOST), strict=True):
         for pair in zip(ours, theirs, strict=True):
-            problems += [f"{dict(request)}: {difference}" for difference in differences(*pair)]
+            problems += [f"{_label(request)}: {difference}" for difference in differences(*pair)]
             cases += 1
     return Outcome(cases, problems)
