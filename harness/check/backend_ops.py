@@ -75,7 +75,8 @@ def add(pool: Pool, patches: Sequence[Patch], arms: Sequence[Arm]) -> None:
     faults = [selection for patch in patches for selection in singly(patch.faults)]
     for selection in dict.fromkeys([selection for patch in patches for selection in listed(patch)] + faults):
         for arm in arms:
-            verdict = known_fault if selection in faults and arm.name == LEGACY else judge
+            runs_the_pin = arm.name == LEGACY or (selection.cpu_too and not arm.build.cuda)
+            verdict = known_fault if selection in faults and runs_the_pin else judge
             pool.check(name(selection), arm.name, partial(_run, arm, selection, verdict))
 
 

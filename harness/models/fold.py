@@ -27,17 +27,17 @@ BLOCK_LIMIT = 32768
 
 
 def fold(source: Path, target: Path, block: int | None = None) -> int:
-    """Write the folded model, and return its block: by default the largest up to 1024 that divides every width."""
+    """Write the folded model as one file, and return its block: by default the largest up to 1024 that fits."""
     model = inspect.validate(source)
-    outline = inspect.read(source, arrays=False)
+    parts = [inspect.read(part, arrays=False) for part in model.parts]
+    originals = [tensor for part in parts for tensor in part.tensors]
     _check_model(model, target)
-    widths = _widths(model, outline)
+    widths = _widths(model, parts[0], originals)
     block = _choose_block(widths, block)
     own = f"{source} folded in this way"
     outputs.require_replaceable(target, lambda existing: inspect.validate(existing).folded, own)
 
     note(f"folding {len(widths)} tensors with a block of {block}")
-    reader = inspect.read(source)
     tensors = [
         writer.Tensor(
             tensor.name,
@@ -45,10 +45,10 @@ def fold(source: Path, target: Path, block: int | None = None) -> int:
             tensor.tensor_type.name,
             _folded_chunks(tensor, block) if tensor.name in widths else [tensor.data],
         )
-        for tensor in reader.tensors
+        for tensor in originals
     ]
     paths.require_space(target, sum(tensor.nbytes for tensor in tensors))
-    header = _copy_metadata(reader)
+    header = _copy_metadata(inspect.read(source))
     hadamard.describe(header, widths, block)
     with paths.atomic_write(target) as partial:
         writer.write(partial, header, tensors)
@@ -62,7 +62,7 @@ def fold(source: Path, target: Path, block: int | None = None) -> int:
 
 
 def _check_model(model: inspect.ModelInfo, target: Path) -> None:
-    if target.exists() and target.samefile(model.path):
+    if target.exists() and any(map(target.samefile, model.parts)):
         raise UserError(f"{target} is the input. Name another file for the folded model.")
     if model.folded:
         raise UserError(f"{model.path} is already folded. Start from the original model.")
@@ -75,11 +75,9 @@ def _check_model(model: inspect.ModelInfo, target: Path) -> None:
             f"{model.path} is quantized ({', '.join(quantized)}). "
             "Fold the F16, BF16 or F32 model, and then quantize the result with llama-quantize."
         )
-    if len(model.parts) > 1:
-        raise UserError(f"{model.path} is one part of a split model. Join the parts with `llama-gguf-split --merge`.")
 
 
-def _widths(model: inspect.ModelInfo, reader: Any) -> dict[str, int]:
+def _widths(model: inspect.ModelInfo, reader: Any, tensors: list[Any]) -> dict[str, int]:
     """The input width of each tensor to fold."""
     # Multi-token prediction layers stay as they are: llama.cpp may skip them, and it refuses a missing folded weight.
     layers = inspect.value(reader, f"{model.arch}.block_count") or 0
@@ -87,7 +85,7 @@ def _widths(model: inspect.ModelInfo, reader: Any) -> dict[str, int]:
     skipped = tuple(f"blk.{layer}." for layer in range(layers - optional, layers))
     widths = {
         tensor.name: int(tensor.shape[0])
-        for tensor in reader.tensors
+        for tensor in tensors
         if hadamard.is_folded_tensor(tensor.name) and not tensor.name.startswith(skipped)
     }
     if hadamard.EMBEDDING not in widths:
@@ -115,7 +113,7 @@ def _copy_metadata(reader: Any) -> Any:
     header = gguf.GGUFWriter(None, inspect.value(reader, "general.architecture"))
     header.data_alignment = int(reader.alignment)
     for key, field in reader.fields.items():
-        if not key.startswith("GGUF.") and key != "general.architecture" and field.data:
+        if not key.startswith(("GGUF.", "split.")) and key != "general.architecture" and field.data:
             header.add_key_value(key, _contents(field), field.types[0], sub_type=field.types[-1])
     return header
 

@@ -36,10 +36,14 @@ class Pin:
 
 @dataclass(frozen=True)
 class Selection:
-    """Upstream's `test-backend-ops` cases of one op whose parameters match a regular expression."""
+    """Upstream's `test-backend-ops` cases of one op whose parameters match a regular expression.
+
+    Among `faults`, `cpu_too` says that the CPU backend fails them as well.
+    """
 
     op: str
     params: str = ""
+    cpu_too: bool = False
 
 
 @dataclass(frozen=True)
@@ -219,8 +223,8 @@ def _value(kind: Any, value: object, where: str) -> Any:
         return tuple(_value(get_args(kind)[0], item, f"entry {n} of {where}") for n, item in enumerate(value, 1))
     if kind in (Patch, Selection):
         return _record(kind, value, where)
-    if not isinstance(value, str):
-        raise ValueError(f"{where} must be a string")
+    if not isinstance(value, bool if kind is bool else str):
+        raise ValueError(f"{where} must be {'true or false' if kind is bool else 'a string'}")
     return value
 
 

@@ -24,7 +24,7 @@ def small_project(cpu_build: Build, monkeypatch: pytest.MonkeyPatch) -> None:
     monkeypatch.setattr(references, "GROUPS", ())
     monkeypatch.setattr(references, "HARD_GROUPS", {})
     monkeypatch.setattr(gpu, "detect", lambda: None)
-    monkeypatch.setattr(builds, "ensure", lambda: cpu_build)
+    monkeypatch.setattr(builds, "ensure", lambda **_: cpu_build)
 
 
 def check(*args: str) -> object:

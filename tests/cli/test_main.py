@@ -137,7 +137,7 @@ def test_the_reference_has_every_command_and_help_has_every_flag():
 def test_every_command_that_the_manual_or_a_message_shows_exists_with_its_flags():
     known = dict(commands(typer.main.get_command(create_app())))
     texts = [*manual().values(), *(path.read_text() for path in paths.PACKAGE.rglob("*.py"))]
-    shown = re.findall(r"(?:`harness|^harness|run\.sh) ([a-z][^`#&\n]*)", "\n".join(texts), re.MULTILINE)
+    shown = re.findall(r"(?:`harness|^harness|run\.sh) ([a-z][^`#&)\n]*)", "\n".join(texts), re.MULTILINE)
     assert len(shown) > 100
     for line in shown:
         (name,) = [name for name in known if f"harness {line} ".startswith(f"{name} ")] or [None]

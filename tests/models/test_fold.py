@@ -73,11 +73,11 @@ def test_experts_are_folded_in_chunks_and_prediction_layers_are_not(
         (lambda path: handmade(path, {}), 48, "power of two"),
         (lambda path: handmade(path, {}), 0, "power of two"),
         (lambda path: handmade(path, {}, "gpt2"), 64, "cannot run a folded 'gpt2'"),
-        (lambda path: handmade(path, {}, split__count=2), 64, "split model"),
+        (lambda path: handmade(path, {}, split__count=2), 64, "2 parts. Name the first"),
         (lambda path: handmade(path, {"output.weight": 6e4 * hadamard.signs(192)[None]}), 64, "not finite in F16"),
         (lambda path: synth.ensure("tiny-f16-folded"), 64, "already folded"),
         (lambda path: synth.ensure("tiny-q4"), 64, r"quantized \(Q4_0\)"),
-        (lambda path: synth.ensure_lora("tiny-folded"), 64, "not an adapter"),
+        (lambda path: synth.ensure_lora("tiny-folded"), 64, "an adapter, not a model"),
         (lambda path: path, 64, "no model file"),
     ],
 )
@@ -92,6 +92,15 @@ def test_a_refusal_keeps_the_old_output_and_leaves_nothing_else(
         fold.fold(make(tmp_path / "in.gguf"), target, block)
     assert list(target.parent.iterdir()) == [target]
     assert target.read_bytes() == earlier
+
+
+def test_a_model_in_parts_folds_like_a_whole_one(tmp_path: Path) -> None:
+    first = handmade(tmp_path / "in-00001-of-00002.gguf", {}, split__count=2)
+    rest = [writer.Tensor("output.weight", ROWS.shape, "F16", [writer.encode(ROWS, "F16")])]
+    writer.write(tmp_path / "in-00002-of-00002.gguf", gguf_py.load().GGUFWriter(None, "llama"), rest)
+    fold.fold(first, tmp_path / "a.gguf")
+    fold.fold(handmade(tmp_path / "whole.gguf", {"output.weight": ROWS}), tmp_path / "b.gguf")
+    assert (tmp_path / "a.gguf").read_bytes() == (tmp_path / "b.gguf").read_bytes()
 
 
 def test_the_input_is_never_overwritten(tmp_path: Path) -> None:

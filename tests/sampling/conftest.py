@@ -19,7 +19,7 @@ from harness.source import series
 from ..emulated import library
 
 MODEL = "tiny-tied"
-TAIL = [*library.PLAN, library.CUDA / "sample-tail.cu"]
+TAIL = [*library.PLAN, library.CUDA / "rows/sample-tail.cu"]
 # With 32 lanes TOP_K is the patch's kernel, which gives the best first. With 64 it is the CPU's, which does not.
 EMULATORS = {"emulated-32": (32, TAIL + library.ROWS), "emulated-64": (64, TAIL)}
 
