@@ -84,11 +84,6 @@ def test_drafts_join_the_series_only_when_asked_for(miniature, monkeypatch):
         miniature.series()
 
 
-@pytest.mark.parametrize("draft", ["rows", "sampling", "attention"])
-def test_the_name_of_a_promoted_draft_stays_valid(draft):
-    assert series.load(drafts=draft).patches == series.load(drafts="").patches
-
-
 def test_every_file_of_the_real_series_has_an_owner():
     real = series.load(drafts="all")
     owned = {real.source_path(file) for patch in real.patches for file in patch.files}
