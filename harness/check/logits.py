@@ -1,10 +1,10 @@
-"""The model checks: real decode steps give the same logits in both arms, and the patched kernels produce them.
+"""The model checks: real decode steps are as accurate in the patched arm as in the legacy one, and use our kernels.
 
 No distance is small in a quantized model. A difference in the last bit sooner or later rounds one 8-bit activation the
-other way, and that grows to the size of the quantization noise within a few mat-vecs. Over 256 steps of tiny-folded on
-the CPU, the logits move by 0.012 if the last bit of the norms' weights does, by 0.05 with one of 1024 signs flipped,
-and by 0.18 or more without one sublayer. So this finds wrong arithmetic, and the NumPy references find small losses of
-precision.
+other way, and that grows to the size of the quantization noise within a few mat-vecs. So any two right arms are as far
+apart as upstream's own backends, and each is held to the exact logits instead: those of the same weights in F32, on the
+CPU. Over 256 steps of tiny-folded, a right arm is 0.011 from them, and one with one of 1024 signs flipped 0.05. This
+finds wrong arithmetic, and the NumPy references find small losses of precision.
 """
 
 import itertools
@@ -17,6 +17,7 @@ from pathlib import Path
 
 import numpy as np
 
+from harness import process
 from harness.check import decode
 from harness.check.decode import Batch, Decoded, Run, Schedule
 from harness.check.launches import patches_launched
@@ -29,6 +30,8 @@ from harness.source.series import Series
 
 GRAPH_MODES = {"graphs": {}, "no-graphs": {"GGML_CUDA_DISABLE_GRAPHS": "1"}}
 TRACED = Schedule(seqs=1, steps=4)
+# Over 256 tokens, the errors of two right arms differ by about 1%, and by 3% in a model whose tokens differ much.
+NOISE = 0.08
 
 # A variant's name and a schedule's.
 Key = tuple[str, str]
@@ -36,7 +39,7 @@ Key = tuple[str, str]
 
 @dataclass(frozen=True)
 class Contest:
-    """The arms to compare, and the arm with every patch off, whose distance from the CPU is the bound."""
+    """The arms to compare, and the arm with every patch off, which gives the references."""
 
     patched: Arm
     legacy: Arm
@@ -98,11 +101,13 @@ class Comparison:
             if pool.wants(f"logits {variant.name}", arm)
             or (variant.name == plan.sensitivity and pool.wants(flipped, arm))
         ]
-        self._cpu = {variant.name: self._start(contest.pin, "CPU", [variant], {}) for variant in self._variants}
+        self._exact = {
+            variant.name: self._start(contest.pin, "CPU", [variant], {}, self._dequantized(variant))
+            for variant in self._variants
+        }
         pool.drain()  # The op checks share the GPU well with each other, but not with a decode.
         self._patched = self._start_on_device(contest.patched)
-        self._legacy = self._start_on_device(contest.legacy)
-        self._pin = self._legacy if contest.pin == contest.legacy else self._start_on_device(contest.pin)
+        self._pin = self._start_on_device(contest.pin)
 
     def add_checks(self) -> None:
         arm = self._contest.patched.name
@@ -113,30 +118,34 @@ class Comparison:
     def _start_on_device(self, arm: Arm) -> dict[str, Batch[Key]]:
         return {mode: self._start(arm, device(arm.build), self._variants, env) for mode, env in GRAPH_MODES.items()}
 
-    def _start(self, arm: Arm, device_name: str, variants: Sequence[Variant], env: dict[str, str]) -> Batch[Key]:
+    def _dequantized(self, variant: Variant) -> Path:
+        arm, model, copy = self._contest.pin, synth.ensure(variant.model), self._scratch / f"{variant.name}.f32.gguf"
+        command: process.Command = [arm.build.bin / "llama-quantize", "--allow-requantize", model, copy, "F32", "1"]
+        process.output(command, f"write {variant.model} in F32", env=arm.env(CUDA_VISIBLE_DEVICES=""))
+        return copy
+
+    def _start(
+        self, arm: Arm, device_name: str, variants: Sequence[Variant], env: dict[str, str], model: Path | None = None
+    ) -> Batch[Key]:
         folder = Path(tempfile.mkdtemp(dir=self._scratch))
-        runs = {
-            (variant.name, name): replace(_run(variant, schedule), out=folder / f"{variant.name}.{name}")
-            for variant in variants
-            for name, schedule in self._plan.schedules.items()
-        }
+        runs = {}
+        for variant, (name, schedule) in itertools.product(variants, self._plan.schedules.items()):
+            run = _run(variant, schedule)
+            runs[variant.name, name] = replace(run, model=model or run.model, out=folder / f"{variant.name}.{name}")
         return Batch(self._pool, arm, device_name, runs, env)
 
     def _judge(self, actual: Decoded, variant: str, schedule: str, mode: str) -> Outcome:
-        """Whether logits are as close to the legacy arm's as the pin's two backends are to each other."""
-        batches = (self._legacy[mode], self._pin[mode], self._cpu[variant])
-        legacy, pin, cpu = (batch[variant, schedule] for batch in batches)
+        """Whether logits are as close to the exact ones as those of the pin's CUDA backend."""
+        pin, exact = self._pin[mode][variant, schedule], self._exact[variant][variant, schedule]
         label = f"{schedule}/{mode}"
-        sides = {"patched": actual, "legacy": legacy, "pin's": pin, "CPU's": cpu}
-        if broken := not_finite(sides):
+        if broken := not_finite({"patched": actual, "legacy": pin, "exact": exact}):
             return Outcome(actual.tokens, [f"{label}: {problem}" for problem in broken])
-        apart, bound = decode.distance(actual, legacy), decode.distance(pin, cpu)
-        summary = f"{label}: patched to legacy {apart:.3g}, CUDA to CPU {bound:.3g}"
-        figures = {f"{label}/patched_to_legacy": apart, f"{label}/cuda_to_cpu": bound}
-        if apart <= self._plan.allowance * bound:
+        ours, theirs = decode.distance(actual, exact), decode.distance(pin, exact)
+        summary = f"{label}: patched to exact {ours:.3g}, legacy to exact {theirs:.3g}"
+        figures = {f"{label}/patched_to_exact": ours, f"{label}/legacy_to_exact": theirs}
+        if ours <= self._plan.allowance * (1 + NOISE) * theirs:
             return Outcome(actual.tokens, [], summary, figures)
-        problem = f"{summary}, patched to CPU {decode.distance(actual, cpu):.3g}; {decode.locate(actual, legacy)}"
-        return Outcome(actual.tokens, [problem], summary, figures)
+        return Outcome(actual.tokens, [f"{summary}; {decode.locate(actual, exact)}"], summary, figures)
 
     def _compare(self, variant: Variant) -> Outcome:
         parts = [

@@ -15,7 +15,7 @@ FORMAT = 1
 
 @dataclass
 class CheckFile:
-    """The logits may differ from the legacy arm's by `allowance` times the pin's own CUDA-to-CPU difference."""
+    """The error of the patched logits may be `allowance` times that of the pin's."""
 
     kind: str
     format: int

@@ -16,6 +16,7 @@ def faulty_build(cpu_build: Build, tmp_path: Path) -> Callable[[str, str], Build
         wrapper.parent.mkdir()
         wrapper.write_text(f'#!/bin/bash\nREAL="{cpu_build.bin / program}"\n{script}\n')
         wrapper.chmod(0o755)
+        wrapper.with_name("llama-quantize").symlink_to(cpu_build.bin / "llama-quantize")
         return replace(cpu_build, bin=wrapper.parent, library_dirs=(cpu_build.bin,))
 
     return make

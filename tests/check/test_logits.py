@@ -34,11 +34,12 @@ def edited(path: Path, noise: float) -> Path:
     return path
 
 
-def compare(faulty_build: FaultyBuild, tmp_path: Path, patched: Path, cpu_noise: float = 2e-4) -> list[CheckResult]:
-    """The comparison on a pretended GPU: the CPU, with other weights in the patched arm and for the CPU's runs."""
+def compare(faulty_build: FaultyBuild, tmp_path: Path, patched: Path, cpu_noise: float = 0) -> list[CheckResult]:
+    """The comparison on a pretended GPU: the CPU, with other weights in the patched arm, and with noise for the CPU."""
+    wrong_reference = f'set -- "${{@/#*.f32.gguf/{edited(tmp_path / "cpu.gguf", cpu_noise)}}}"' if cpu_noise else ":"
     script = f"""
     model="{synth.ensure(SPEC)}"; other="$model"
-    if [[ $2 == CPU ]]; then other="{edited(tmp_path / "cpu.gguf", cpu_noise)}"
+    if [[ $2 == CPU ]]; then {wrong_reference}
     elif [[ -z $OFF ]]; then other="{patched}"; fi
     shift 2; exec "$REAL" --device CPU "${{@/#"$model"/$other}}"
     """
@@ -49,20 +50,27 @@ def compare(faulty_build: FaultyBuild, tmp_path: Path, patched: Path, cpu_noise:
         return pool.results()
 
 
-def test_f32_rounding_passes_and_a_flipped_sign_would_not(faulty_build: FaultyBuild, tmp_path: Path) -> None:
-    flipped, same = compare(faulty_build, tmp_path, edited(tmp_path / "patched.gguf", 1e-7))
+@pytest.mark.parametrize("noise", [1e-7, 2e-4], ids=["F32", "F16"])
+def test_rounding_passes_and_a_flipped_sign_would_not(faulty_build: FaultyBuild, tmp_path: Path, noise: float) -> None:
+    flipped, same = compare(faulty_build, tmp_path, edited(tmp_path / "patched.gguf", noise))
     assert flipped.passed and same.passed
     assert same.cases == 48 * len(logits.GRAPH_MODES)
-    bound = same.figures["one/graphs/cuda_to_cpu"]
-    assert 0 < same.figures["one/graphs/patched_to_legacy"] <= bound < 0.02
-    assert flipped.figures["one/graphs/patched_to_legacy"] > 2 * bound
+    bound = same.figures["one/graphs/legacy_to_exact"]
+    assert 0 < same.figures["one/graphs/patched_to_exact"] != bound < 0.02
+    assert flipped.figures["one/graphs/patched_to_exact"] > 2 * bound
+
+
+def test_an_error_smaller_than_the_rounding_of_activations_fails(faulty_build: FaultyBuild, tmp_path: Path) -> None:
+    result = compare(faulty_build, tmp_path, edited(tmp_path / "patched.gguf", 3.5e-3))[1]
+    assert not result.passed
+    assert result.figures["one/graphs/patched_to_exact"] < 2**0.5 * result.figures["one/graphs/legacy_to_exact"]
 
 
 def test_a_flipped_sign_in_the_patched_arm_fails(faulty_build: FaultyBuild, tmp_path: Path) -> None:
     logits.flip_sign(synth.ensure(SPEC), tmp_path / "wrong.gguf")
     result = compare(faulty_build, tmp_path, tmp_path / "wrong.gguf")[1]
     assert not result.passed
-    assert "no-graphs: patched to legacy" in result.detail
+    assert "no-graphs: patched to exact" in result.detail
 
 
 def test_nan_fails(faulty_build: FaultyBuild, tmp_path: Path) -> None:
