@@ -75,9 +75,15 @@ def matvec(*, strict: bool = False, small: bool = False, longest: int = LONGEST_
         block = writer.block_size(type_name)
         width = block * int(np.exp(rng.uniform(0, np.log(max(2, longest / block)))))
         rows = int(np.exp(rng.uniform(0, np.log(np.clip(most_weights / width, 2, 300 if small else 5000)))))
+        ours = strict and not _takes_few_row_mmq(type_name, width, columns)
         for on_grid in (False, True):
             name = f"type={type_name} width={width} rows={rows} columns={columns} on_grid={on_grid}"
-            yield name, mirrored(_matvec, type_name, width, rows, columns, on_grid, strict=strict)
+            yield name, mirrored(_matvec, type_name, width, rows, columns, on_grid, strict=ours)
+
+
+def _takes_few_row_mmq(type_name: str, width: int, columns: int) -> bool:
+    """Whether the patched arm may run that kernel of upstream's, which keeps a block's sum in F16 for these types."""
+    return type_name in ("Q4_K", "Q5_K") and width >= 2048 and columns >= 5
 
 
 def _matvec(

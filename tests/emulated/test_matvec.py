@@ -47,6 +47,14 @@ def test_every_format_agrees_with_the_cpu(emulate, portable):
     assert (emulator.count("MUL_MAT"), emulator.count("RMS_NORM"), emulator.count("ADD")) == (0, 0, 0)
 
 
+@pytest.mark.parametrize(("columns", "left"), [("[1-4]", False), ("[5-8]", True)])
+def test_many_columns_are_left_to_the_few_row_mmq(emulate, columns, left):
+    emulator, chosen = emulate(EMULATED_MMQ_FEW="1"), Selection("MATVEC", f"type=q4_K,.*n={columns},.*small=1")
+    outcome = backend_ops.judge(emulator.run(backend_ops.command(emulator.arm, chosen)))
+    assert outcome.cases and not outcome.problems
+    assert emulator.count("MUL_MAT") == (outcome.cases if left else 0)
+
+
 def test_siblings_of_any_formats_share_a_launch(emulate):
     emulator = emulate()
     cases = run_cases(emulator, "MATVEC_SIBLINGS")

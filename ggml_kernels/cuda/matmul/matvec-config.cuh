@@ -14,6 +14,9 @@ static constexpr int MATVEC_LATE_L2_SHARE  = 14;
 // Beyond this many warps an SM issues no more instructions a cycle, and has no registers left for a small kernel.
 static constexpr int MATVEC_FULL_WARPS = 16;
 
+// Each two columns cost a pass over the expanded weights. From this many on, the few-row MMQ is quicker for the types that it has.
+static constexpr int MATVEC_MMQ_FEW_COLS = 5;
+
 // With dependent launch, some is left to the small kernel that runs beside a block.
 static int matvec_shared_budget(const ggml_cuda_features & device) {
     return device.shared_per_block - (device.dependent_launch ? device.shared_per_block/8 : 0);

@@ -3,6 +3,7 @@
 #include "ggml-cuda/device/launch.cuh"
 #include "ggml-cuda/device/read-once.cuh"
 #include "ggml-cuda/device/toggle.cuh"
+#include "ggml-cuda/mmq-few.cuh"
 #include "matvec-config.cuh"
 
 #include <memory>
@@ -29,6 +30,9 @@ std::optional<ggml_cuda_matvec_product> ggml_cuda_matvec_find(const ggml_cuda_pl
     const bool even_columns = ggml_is_contiguous(y) || (ggml_is_matrix(y) && ggml_is_contiguous_rows(y));
     const bool whole_blocks = quant_alignment((uintptr_t) x->data | x->nb[1]) >= quant_alignment(x->nb[0]);
     if (ggml_nrows(y) > MATVEC_MAX_COLS || !even_columns || !whole_blocks || !ggml_is_contiguous(dst)) {
+        return std::nullopt;
+    }
+    if (y->ne[1] >= MATVEC_MMQ_FEW_COLS && ggml_cuda_should_use_mmq_few(x, y, nullptr, plan.device().cc)) {
         return std::nullopt;
     }
 

@@ -9,6 +9,9 @@
 static constexpr int FWHT_ROWS_LOG_MIN = 9;
 static constexpr int FWHT_ROWS_LOG_MAX = 15;
 
+// Blocks of the narrowest row start more slowly than an H200's memory feeds them, so that kernel also keeps more than one wave of those.
+static constexpr int FWHT_ROWS_WAVE_PER_SM = 16;
+
 struct fwht_rows_args {
     const void *  src;
     float *       dst;
@@ -91,6 +94,10 @@ static bool fwht_rows_claim(ggml_cuda_plan & plan, const int i, const ggml_tenso
 
     const int64_t n    = dst->ne[0];
     const int64_t rows = ggml_nrows(dst);
+
+    if (!signs && n == 1 << FWHT_ROWS_LOG_MIN && rows > FWHT_ROWS_WAVE_PER_SM*plan.device().nsm) {
+        return false;
+    }
 
     const fwht_rows_launcher launcher = fwht_rows_select(n, src->type, signs != nullptr, std::max(plan.device().smpb, plan.device().smpbo));
     if (!launcher || rows > INT_MAX || (uintptr_t) src->data % (4*ggml_type_size(src->type)) != 0 || (signs && (uintptr_t) signs->data % sizeof(float4) != 0)) {
