@@ -105,9 +105,10 @@ def _annotate(axes: Axes, text: str, x: float, y: float) -> None:
 
 
 def _label(axes: Axes, result: Result, lines: Lines) -> None:
-    random = any(row.row.model and row.row.model.random_weights for rows in lines.values() for row in rows)
+    random = [row.row.model.random_weights for rows in lines.values() for row in rows if row.row.model]
     device = result.conditions.gpu or "CPU: no CUDA patch was exercised"
-    axes.set_title(figures.label(device) + (" (models have random weights)" if random else ""))
+    share = "" if all(random) else "some "
+    axes.set_title(figures.label(device) + (f" ({share}models have random weights)" if any(random) else ""))
     names = [name if len(name) <= _MAX_LABEL else f"...{name[-_MAX_LABEL:]}" for name in lines]
     axes.set_yticks(range(len(lines)), list(map(figures.label, names)), fontsize=9)
     axes.set_ylim(len(lines) - 0.4, -0.6)

@@ -14,6 +14,7 @@ from harness import process
 from harness.check import backend_ops, cases, decode, plan, references
 from harness.check.decode import Run, Schedule
 from harness.check.pool import FEW_THREADS, Outcome
+from harness.check.trial import RUNS
 from harness.execute import arms
 from harness.models import synth
 from harness.source import series
@@ -84,7 +85,9 @@ def test_the_kernels_agree_with_the_cpu(emulator, selection, launch, declined):
 
 def test_the_transform_agrees_with_numpy_at_each_width_that_fits(emulator):
     assert emulator.compare_with_numpy("fwht").problems == []
-    assert emulator.count("PLANNED") / len(emulator.graphs()) == len(emulator.fwht_widths) / len(cases.FWHT_WIDTHS)
+    graphs_a_width = len(emulator.graphs()) / len(cases.FWHT_WIDTHS)
+    many_narrow_rows = 3 * RUNS  # of 512, with no signs that the kernel takes
+    assert emulator.count("PLANNED") == len(emulator.fwht_widths) * graphs_a_width - many_narrow_rows
 
 
 def test_fused_graphs_agree_with_numpy_in_reused_memory(emulator):

@@ -1,4 +1,5 @@
 import json
+import re
 from pathlib import Path
 
 import pytest
@@ -21,6 +22,10 @@ def report(capsys, *args):
 @pytest.mark.parametrize(
     ("path", "status", "figure"),
     [
+        (RESULTS / "h200.json", 1, "2.028x"),
+        (RESULTS / "h200-declined.json", 0, "1.246x"),
+        (RESULTS / "h200-serve.json", 0, "2.473x"),
+        (RESULTS / "h200-checks.json", 0, "setup lagging-device"),
         (RESULTS / "h100.json", 0, "2.372x"),
         (RESULTS / "h100-depth.json", 0, "2.185x"),
         (RESULTS / "h100-serve.json", 0, "1.579x"),
@@ -56,10 +61,15 @@ def test_no_meaning_rests_on_the_order_of_keys(capsys, tmp_path, path):
     assert report(capsys, tmp_path / "sorted.json") == report(capsys, path)
 
 
-def test_the_readme_quotes_the_result_file():
-    rows = {found.row.name: found for found in findings(result.load(RESULTS / "h100.json"))}
-    readme = (paths.PACKAGE.parent / "README.md").read_text(encoding="utf-8")
-    for size in ("2b", "4b", "9b", "27b"):
-        row = rows[f"{size}-folded tg128"]
-        cells = f"{row.rate('legacy'):,.0f} | {row.rate('patched'):,.0f} | **{row.speedup().ratio:.2f}x**"
-        assert f"| {size.upper()} Q2_0, folded | {cells} |" in readme
+def test_the_readme_and_the_manual_quote_the_result_files():
+    rows = [row for name in ("h200", "h200-serve") for row in findings(result.load(RESULTS / f"{name}.json"))]
+    measured = {
+        (f"{row.rate('legacy'):,.0f}", f"{row.rate('patched'):,.0f}", f"{row.speedup().ratio:.2f}")
+        for row in rows
+        if row.row.model
+    }
+    for page, count in (("README.md", 7), ("docs/results.md", 18)):
+        text = (paths.PACKAGE.parent / page).read_text(encoding="utf-8")
+        quoted = re.findall(r"\| ([\d,]+) \| ([\d,]+) \| \**(\d\.\d\d)", text)
+        assert len(quoted) == count
+        assert set(quoted) <= measured
