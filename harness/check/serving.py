@@ -13,7 +13,7 @@ from typing import Any
 from harness.check.pool import FEW_THREADS, TIMEOUT_SECONDS, Outcome, Pool
 from harness.console import note
 from harness.execute import server
-from harness.execute.arms import Arm
+from harness.execute.arms import Arm, offload_device
 from harness.models import synth
 
 Request = Mapping[str, Any]
@@ -69,7 +69,7 @@ def _probabilities(answer: dict[str, Any]) -> dict[tuple[int, int], float]:
 def _compare(setup: Setup, requests: Sequence[Request], arm: Arm) -> Outcome:
     model = synth.ensure(setup.model)
     command = [
-        *(str(arm.build.bin / server.PROGRAM), "-m", str(model), "-dev", "CUDA0" if arm.build.cuda else "none"),
+        *(str(arm.build.bin / server.PROGRAM), "-m", str(model), "-dev", offload_device(arm.build)),
         *("-np", str(len(_PROMPTS)), "-c", "2048", "-t", "1", "-fit", "off", "--cache-ram", "0"),
         *(word.format(model=model) for word in setup.flags.split()),
     ]

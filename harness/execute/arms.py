@@ -69,6 +69,11 @@ def device(build: Build) -> str:
     return "CUDA0" if build.cuda else "CPU"
 
 
+def offload_device(build: Build) -> str:
+    """The same for `-dev` of llama.cpp's tools, which has no name for the CPU."""
+    return "CUDA0" if build.cuda else "none"
+
+
 def inherited_variables() -> dict[str, str]:
     """The user's variables that reach every arm and can change a timing."""
     names = (name for name in os.environ if _RECORDED.match(name) and not _CLEARED.match(name))

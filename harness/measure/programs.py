@@ -16,7 +16,7 @@ from harness import process
 from harness.build.native import DECODE_LOGITS
 from harness.errors import CheckFailed
 from harness.execute import server, trace, workers
-from harness.execute.arms import Arm, device
+from harness.execute.arms import Arm, device, offload_device
 from harness.execute.trace import Launch
 from harness.measure import serving
 from harness.measure.graphs import OpCase
@@ -98,7 +98,7 @@ class Programs:
     ) -> list[str | Path]:
         return [
             self.arm.build.bin / "llama-bench",
-            *("-m", model, "-dev", "CUDA0" if self.arm.build.cuda else "none", "-fa", "on", "-o", "jsonl"),
+            *("-m", model, "-dev", offload_device(self.arm.build), "-fa", "on", "-o", "jsonl"),
             *("-p", ",".join(map(str, prompts or [0])), "-n", ",".join(map(str, generations or [0]))),
             *("-r", str(repeats)),
             *(("-d", str(context.depth), "-ctk", context.cache, "-ctv", context.cache) if context else ()),

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from harness.build.builds import Build
 from harness.errors import CheckFailed
+from harness.execute.arms import offload_device
 from harness.execute.server import PROGRAM, Server
 from harness.measure.suites import Serving
 
@@ -20,7 +21,7 @@ def command(build: Build, model: Path, slots: int, tokens: int, serving: Serving
     context = _CONTEXT_STEP * (1 + (_PROMPT_TOKENS + tokens) // _CONTEXT_STEP)
     return [
         build.bin / PROGRAM,
-        *("-m", model, "-dev", "CUDA0" if build.cuda else "none", "-ngl", "all", "-fit", "off", "-fa", "on"),
+        *("-m", model, "-dev", offload_device(build), "-ngl", "all", "-fit", "off", "-fa", "on"),
         *("-np", str(slots), "-c", str(slots * context), "--cache-ram", "0", "--ctx-checkpoints", "0"),
         *(["-bs"] if serving.backend_sampling else []),
     ]
