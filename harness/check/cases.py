@@ -83,7 +83,7 @@ def matvec(*, strict: bool = False, small: bool = False, longest: int = LONGEST_
 
 def _takes_few_row_mmq(type_name: str, width: int, columns: int) -> bool:
     """Whether the patched arm may run that kernel of upstream's, which keeps a block's sum in F16 for these types."""
-    return type_name in ("Q4_K", "Q5_K") and width >= 2048 and columns >= 5
+    return type_name in ("Q4_K", "Q5_K") and width >= 2048 and width % 512 == 0 and columns >= 5
 
 
 def _matvec(

@@ -61,6 +61,24 @@ def test_no_meaning_rests_on_the_order_of_keys(capsys, tmp_path, path):
     assert report(capsys, tmp_path / "sorted.json") == report(capsys, path)
 
 
+@pytest.mark.parametrize(
+    ("label", "file", "name"),
+    [
+        ("Llama 8B Q4_K_M", "h200", "llama-8b-q4_k_m tg128"),
+        ("Gemma 3 12B Q4_K_M", "h200", "gemma-12b-q4_k_m tg128"),
+        ("Qwen3.5 27B Q4_K_M", "h200", "27b-q4_k_m tg128"),
+        ("Llama 8B Q8_0", "h200", "llama-8b-q8_0 tg128"),
+        ("Llama 8B Q4_K_M, after 16,384 tokens", "h200", "llama-8b-q4_k_m tg128 at 16384 f16"),
+        ("Qwen3.5 9B Q2_0, folded", "h200", "9b-folded tg128"),
+        ("`llama-server`, Llama 8B Q4_K_M, 32 clients", "h200-serve", "llama-8b-q4_k_m serve128x32 default"),
+    ],
+)
+def test_the_readme_gives_each_model_its_own_figures(label, file, name):
+    (row,) = (found for found in findings(result.load(RESULTS / f"{file}.json")) if found.row.name == name)
+    cells = f"{row.rate('legacy'):,.0f} | {row.rate('patched'):,.0f} | **{row.speedup().ratio:.2f}x**"
+    assert f"| {label} | {cells} |" in (paths.PACKAGE.parent / "README.md").read_text(encoding="utf-8")
+
+
 def test_the_readme_and_the_manual_quote_the_result_files():
     rows = [row for name in ("h200", "h200-serve") for row in findings(result.load(RESULTS / f"{name}.json"))]
     measured = {
