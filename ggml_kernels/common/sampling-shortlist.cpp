@@ -5,12 +5,16 @@
 #include <functional>
 #include <iterator>
 #include <unordered_map>
+#include <unordered_set>
+#include <utility>
 
 using token_list = std::vector<llama_token_data>;
 
-// A grammar tests this many of the other tokens first, and then this many times more each round.
-static constexpr size_t FIRST_BAND  = 1024;
-static constexpr size_t BAND_GROWTH = 4;
+// A grammar tests about this many of the best tokens first, and then this many times more each round.
+// The bounds of those bands come from one logit in so many.
+static constexpr size_t FIRST_BAND  = 512;
+static constexpr size_t BAND_GROWTH = 3;
+static constexpr int    SAMPLE_STEP = 64;
 
 static void apply(llama_sampler * sampler, token_list & tokens) {
     llama_token_data_array array = { tokens.data(), tokens.size(), -1, false };
@@ -109,37 +113,42 @@ common_shortlist::coverage common_shortlist::cover(token_list allowed, float bou
     return above.size() >= n_kept && (min_p == 0.0f || missing < above[0] + logf(min_p)) ? coverage::ENOUGH : coverage::SHORT;
 }
 
-bool common_shortlist::extend(token_list & candidates, token_list & allowed, const float * row, int n_vocab, const samplers & smpl) const {
-    if (std::any_of(row, row + n_vocab, [](float logit) { return std::isnan(logit); })) {
-        return false;
+bool common_shortlist::extend(token_list & candidates, token_list & allowed, float least, const float * row, int n_vocab, const samplers & smpl) const {
+    std::vector<float> sample;
+    for (int id = 0; id < n_vocab; id += SAMPLE_STEP) {
+        sample.push_back(std::isnan(row[id]) ? -INFINITY : row[id]);
     }
-
-    std::vector<bool> listed(n_vocab);
+    std::unordered_set<llama_token> listed;
     for (const llama_token_data & token : candidates) {
-        listed[token.id] = true;
+        listed.insert(token.id);
     }
-    token_list rest;
-    rest.reserve(n_vocab);
-    for (llama_token id = 0; id < n_vocab; ++id) {
-        if (!listed[id]) {
-            rest.push_back({ id, row[id], 0.0f });
+
+    // A band is the tokens above its bound, and not above the last one's.
+    float bound = least;
+    for (size_t rank = FIRST_BAND/SAMPLE_STEP; bound > -INFINITY; rank *= BAND_GROWTH) {
+        const float top = std::exchange(bound, -INFINITY);
+        if (rank < sample.size()) {
+            std::nth_element(sample.begin(), sample.begin() + rank, sample.end(), std::greater<float>());
+            bound = std::min(top, sample[rank]);
         }
-    }
 
-    for (size_t size = FIRST_BAND; !rest.empty(); size *= BAND_GROWTH) {
-        const auto first = rest.end() - std::min(size, rest.size());
-        std::nth_element(rest.begin(), first, rest.end(), [](const auto & a, const auto & b) { return a.logit < b.logit; });
-
-        const float bound = first->logit;
-        token_list  band(first, rest.end());
-        rest.erase(first, rest.end());
-
+        token_list band;
+        for (llama_token id = 0; id < n_vocab; ++id) {
+            if (row[id] <= bound) {
+                continue;
+            }
+            if (std::isnan(row[id])) {
+                return false;
+            }
+            if (row[id] <= top && !(row[id] == least && listed.count(id))) {
+                band.push_back({ id, row[id], 0.0f });
+            }
+        }
         apply(smpl.grammar, band);
         std::copy_if(band.begin(), band.end(), std::back_inserter(candidates), is_allowed);
         std::copy_if(band.begin(), band.end(), std::back_inserter(allowed),    is_allowed);
 
-        // After the last band no token is missing.
-        const coverage found = cover(allowed, rest.empty() ? -INFINITY : bound, smpl);
+        const coverage found = cover(allowed, bound, smpl);
         if (found != coverage::SHORT) {
             return found == coverage::ENOUGH;
         }
@@ -169,15 +178,34 @@ bool common_shortlist::fill(token_list & candidates, llama_context * ctx, int id
     token_list allowed = candidates;
     apply(smpl.grammar, allowed);
 
-    const coverage found = cover(allowed, *std::min_element(list.logits, list.logits + list.size), smpl);
+    const float    least = *std::min_element(list.logits, list.logits + list.size);
+    const coverage found = cover(allowed, least, smpl);
     if (found == coverage::TIED) {
         return false;
     }
-    if (found == coverage::SHORT && !(smpl.grammar && extend(candidates, allowed, llama_get_logits_ith(ctx, idx), llama_vocab_n_tokens(vocab), smpl))) {
+    if (found == coverage::SHORT && !(smpl.grammar && extend(candidates, allowed, least, llama_get_logits_ith(ctx, idx), llama_vocab_n_tokens(vocab), smpl))) {
         return false;
     }
 
     // A draw after min-p alone goes by the order of the row.
     std::sort(candidates.begin(), candidates.end(), [](const auto & a, const auto & b) { return a.id < b.id; });
     return true;
+}
+
+token_list common_shortlist_probabilities(llama_context * ctx, int idx, size_t n, llama_token drawn) {
+    const llama_shortlist list = llama_get_shortlist_ith(ctx, idx);
+    if (!list.probs || n >= (size_t) list.size || std::count(list.ids, list.ids + list.size, drawn) == 0 ||
+            std::any_of(list.probs, list.probs + list.size, [](float p) { return std::isnan(p); })) {
+        return {};
+    }
+
+    token_list tokens(list.size);
+    for (int32_t i = 0; i < list.size; ++i) {
+        tokens[i] = { list.ids[i], list.logits[i], list.probs[i] };
+    }
+    const auto ranked = tokens.begin() + n + 1;
+    std::partial_sort(tokens.begin(), ranked, tokens.end(), [](const auto & a, const auto & b) { return a.logit > b.logit; });
+
+    const bool tied = std::adjacent_find(tokens.begin(), ranked, [](const auto & a, const auto & b) { return a.logit == b.logit; }) != ranked;
+    return tied ? token_list() : tokens;
 }

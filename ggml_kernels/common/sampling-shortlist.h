@@ -9,6 +9,10 @@
 
 #include <vector>
 
+// The listed tokens of an output with their probabilities over the whole row, the best n first.
+// Empty if that takes the row: when the list has no probabilities, lacks the drawn token, or has a tie among those n.
+std::vector<llama_token_data> common_shortlist_probabilities(llama_context * ctx, int idx, size_t n, llama_token drawn);
+
 class common_shortlist {
 public:
     // The samplers that will see the candidates, in this order. The first two may be null.
@@ -29,8 +33,8 @@ private:
     // Whether the chain would keep only tokens of `allowed`, given that no other has a raw logit above `bound`.
     coverage cover(std::vector<llama_token_data> allowed, float bound, const samplers & smpl) const;
 
-    // Adds the best of the other tokens that the grammar allows, until they cover the chain.
-    bool extend(std::vector<llama_token_data> & candidates, std::vector<llama_token_data> & allowed, const float * row, int n_vocab, const samplers & smpl) const;
+    // Adds the best of the other tokens that the grammar allows, until they cover the chain. None of them is above `least`.
+    bool extend(std::vector<llama_token_data> & candidates, std::vector<llama_token_data> & allowed, float least, const float * row, int n_vocab, const samplers & smpl) const;
 
     // The cutoff is the chain's first top-k or min-p, if no stage before it can raise a logit or depends on other tokens.
     bool   searched = false;

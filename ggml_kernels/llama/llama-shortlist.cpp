@@ -11,12 +11,18 @@
 // It has no inputs, but carries the results along with the graph.
 class llama_shortlists::graph_input : public llm_graph_input_i {
 public:
+    explicit graph_input(const llama_shortlists & owner) : owner(owner), with_probs(owner.with_probs) {}
+
     void set_input(const llama_ubatch *) override {}
 
-    bool can_reuse(const llm_graph_params &) override { return true; }
+    bool can_reuse(const llm_graph_params &) override { return with_probs == owner.with_probs; }
+
+    const llama_shortlists & owner;
+    const bool               with_probs;
 
     ggml_tensor * ids    = nullptr; // I32 [LENGTH, n_outputs]
     ggml_tensor * logits = nullptr; // F32 [1, LENGTH, n_outputs]
+    ggml_tensor * probs  = nullptr; // the same, or null
 };
 
 void llama_shortlists::build(llm_graph_result * res) const {
@@ -26,13 +32,21 @@ void llama_shortlists::build(llm_graph_result * res) const {
     }
     ggml_context * ctx = res->get_ctx();
 
-    auto inp = std::make_unique<graph_input>();
-    inp->ids    = ggml_set_name(ggml_top_k(ctx, all, LENGTH), "shortlist_ids");
-    inp->logits = ggml_set_name(ggml_get_rows(ctx, ggml_reshape_3d(ctx, all, 1, all->ne[0], all->ne[1]), inp->ids), "shortlist_logits");
-    for (ggml_tensor * t : {all, inp->ids, inp->logits}) {
+    auto inp = std::make_unique<graph_input>(*this);
+    inp->ids = ggml_set_name(ggml_top_k(ctx, all, LENGTH), "shortlist_ids");
+    ggml_set_output(all);
+    ggml_set_output(inp->ids);
+
+    const auto listed = [&](ggml_tensor * rows, const char * name) {
+        ggml_tensor * t = ggml_set_name(ggml_get_rows(ctx, ggml_reshape_3d(ctx, rows, 1, rows->ne[0], rows->ne[1]), inp->ids), name);
         ggml_set_output(t);
+        ggml_build_forward_expand(res->get_gf(), t);
+        return t;
+    };
+    inp->logits = listed(all, "shortlist_logits");
+    if (with_probs && all->ne[1] <= MAX_PROB_OUTPUTS) {
+        inp->probs = listed(ggml_soft_max(ctx, all), "shortlist_probs");
     }
-    ggml_build_forward_expand(res->get_gf(), inp->logits);
     res->add_input(std::move(inp));
 }
 
@@ -40,7 +54,7 @@ bool llama_shortlists::reserve(uint32_t n_outputs, ggml_backend_dev_t device, gg
     device_logits = nullptr;
     outputs.assign(enabled ? n_outputs : 0, {});
 
-    const size_t size = outputs.size()*LENGTH*(sizeof(llama_token) + sizeof(float));
+    const size_t size = outputs.size()*LENGTH*(sizeof(llama_token) + 2*sizeof(float));
     if (size <= (buf_lists ? ggml_backend_buffer_get_size(buf_lists.get()) : 0)) {
         return true;
     }
@@ -61,6 +75,10 @@ float * llama_shortlists::logits(int64_t list) const {
     return (float *) ids(outputs.size()) + list*LENGTH;
 }
 
+float * llama_shortlists::probs(int64_t list) const {
+    return logits(outputs.size() + list);
+}
+
 bool llama_shortlists::fetch(const llm_graph_result * res, int64_t first_row, float * host, ggml_backend_sched_t sched) {
     // build adds the last input.
     const auto * inp = res->inputs.empty() ? nullptr : dynamic_cast<const graph_input *>(res->inputs.back().get());
@@ -72,7 +90,7 @@ bool llama_shortlists::fetch(const llm_graph_result * res, int64_t first_row, fl
     host_logits   = host;
     backend       = ggml_backend_sched_get_tensor_backend(sched, res->t_logits);
     for (int64_t i = 0; i < device_logits->ne[1]; ++i) {
-        outputs.at(first_row + i) = { first_row + i, i };
+        outputs.at(first_row + i) = { first_row + i, i, inp->probs != nullptr };
     }
 
     const auto copy = [&](ggml_tensor * t, void * dst) {
@@ -80,6 +98,9 @@ bool llama_shortlists::fetch(const llm_graph_result * res, int64_t first_row, fl
     };
     copy(inp->ids,    ids(first_row));
     copy(inp->logits, logits(first_row));
+    if (inp->probs) {
+        copy(inp->probs, probs(first_row));
+    }
     return true;
 }
 
@@ -114,15 +135,17 @@ void llama_shortlists::require_row(int64_t row) {
     }
 }
 
-void llama_shortlists::swap_rows(size_t row0, size_t row1) {
-    if (!outputs.empty()) {
-        std::swap(outputs.at(row0), outputs.at(row1));
+bool llama_shortlists::swap_rows(size_t row0, size_t row1) {
+    if (outputs.empty()) {
+        return true;
     }
+    std::swap(outputs.at(row0), outputs.at(row1));
+    return outputs[row0].device_row < 0 || outputs[row1].device_row < 0;
 }
 
 llama_shortlist llama_shortlists::get(int64_t row) const {
     const int64_t list = (size_t) row < outputs.size() ? outputs[row].list : -1;
-    return list < 0 ? llama_shortlist{} : llama_shortlist{ LENGTH, ids(list), logits(list) };
+    return list < 0 ? llama_shortlist{} : llama_shortlist{ LENGTH, ids(list), logits(list), outputs[row].has_probs ? probs(list) : nullptr };
 }
 
 static bool shortlist_env_is_set(const char * variable) {
@@ -156,6 +179,10 @@ bool llama_shortlist_enabled() {
 
 void llama_use_shortlists(llama_context * ctx) {
     ctx->use_shortlists();
+}
+
+void llama_set_shortlist_probs(llama_context * ctx, bool wanted) {
+    ctx->set_shortlist_probs(wanted);
 }
 
 llama_shortlist llama_get_shortlist_ith(llama_context * ctx, int32_t i) {

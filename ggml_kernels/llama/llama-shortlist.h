@@ -17,7 +17,11 @@ public:
 
     static constexpr uint32_t MAX_NODES = 8;
 
-    bool enabled = false;
+    // A softmax takes as much memory as the logits, and no reserved graph has room for it.
+    static constexpr int64_t MAX_PROB_OUTPUTS = 64;
+
+    bool enabled    = false;
+    bool with_probs = false;
 
     // Appends the selection to a graph that has logits.
     void build(llm_graph_result * res) const;
@@ -36,7 +40,8 @@ public:
     void require_rows();
     void require_row(int64_t row);
 
-    void swap_rows(size_t row0, size_t row1);
+    // Returns whether the host has either row, and so has to swap them too.
+    bool swap_rows(size_t row0, size_t row1);
 
     llama_shortlist get(int64_t row) const;
 
@@ -46,12 +51,14 @@ private:
     struct output {
         int64_t list       = -1; // its place in buf_lists
         int64_t device_row = -1; // its place in device_logits, until it is copied
+        bool    has_probs  = false;
     };
 
     bool fetch_row(size_t row);
 
     llama_token * ids(int64_t list) const;
     float *       logits(int64_t list) const;
+    float *       probs(int64_t list) const;
 
     std::vector<output>     outputs;
     ggml_backend_buffer_ptr buf_lists;

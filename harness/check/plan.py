@@ -4,7 +4,7 @@ import tomllib
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from harness.check import serving
+from harness.check import serving, soak
 from harness.check.decode import Schedule
 
 
@@ -54,6 +54,7 @@ class Plan:
     threaded: list[str]
     servers: list[serving.Setup]
     requests: list[serving.Request]
+    soak: soak.Soak
 
 
 def load() -> Plan:
@@ -70,4 +71,5 @@ def load() -> Plan:
         threaded=document["threaded"],
         servers=[serving.Setup(**table) for table in document["server"]],
         requests=document["requests"],
+        soak=soak.Soak(**document["soak"]),
     )

@@ -6,7 +6,18 @@ from pathlib import Path
 from typing import Literal
 
 from harness.build.builds import Build
-from harness.check import backend_ops, logits, plan, real_model, references, sanitizer, serving, setups, upstream_tests
+from harness.check import (
+    backend_ops,
+    logits,
+    plan,
+    real_model,
+    references,
+    sanitizer,
+    serving,
+    setups,
+    soak,
+    upstream_tests,
+)
 from harness.check.pool import CheckResult, Pool
 from harness.console import note
 from harness.errors import UserError
@@ -57,6 +68,8 @@ def run(
         if level == "full":
             serving.add(pool, models.servers, models.requests, contest.patched)
         real_model.add(pool, real_models, contest, Path(scratch))
+        if level == "full" and build.cuda:
+            soak.add(pool, models.soak, models.requests, contest.patched)
         if unmatched := pool.unmatched():
             advice = "Give part of a name that `harness check` prints, with the flags that add that row."
             if not pool.results():

@@ -4,7 +4,7 @@ import re
 import subprocess
 import threading
 from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Generator, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
@@ -25,14 +25,26 @@ _EXIT_SECONDS = 2
 @dataclass(frozen=True)
 class Server:
     client: httpx.Client
+    pid: int
 
     def complete(self, request: Mapping[str, object]) -> list[dict[str, Any]]:
         """The answer for each prompt of a request."""
         response = self.client.post("/completion", json=request)
-        if not response.is_success:
-            raise CheckFailed(f"{PROGRAM} answered with status {response.status_code}: {response.text}")
+        _require_success(response)
         answer = response.json()
         return answer if isinstance(answer, list) else [answer]
+
+    def stream(self, request: Mapping[str, object]) -> Generator[bytes, None, None]:
+        """The events of an answer, in the pieces in which they arrive. Closing it cancels the request."""
+        with self.client.stream("POST", "/completion", json={**request, "stream": True}) as response:
+            _require_success(response)
+            yield from response.iter_raw()
+
+
+def _require_success(response: httpx.Response) -> None:
+    if not response.is_success:
+        response.read()
+        raise CheckFailed(f"{PROGRAM} answered with status {response.status_code}: {response.text}")
 
 
 @contextmanager
@@ -52,7 +64,7 @@ def running(cmd: process.Command, env: Mapping[str, str], timeout: float) -> Ite
         try:
             if port := log.wait_for_port():
                 with httpx.Client(base_url=f"http://{_HOST}:{port}", timeout=None, trust_env=False) as client:
-                    yield Server(client)
+                    yield Server(client, child.pid)
                 # A tracer writes its last records as the process exits.
                 child.terminate()
             else:

@@ -15,7 +15,7 @@ from harness.console import note
 from harness.errors import CheckFailed
 from harness.execute.arms import LEGACY, PATCHED, Arm
 from harness.execute.conditions import Conditions
-from harness.measure import limits, monitor, proof, stats
+from harness.measure import limits, monitor, proof, serving, stats
 from harness.measure.budget import Budget
 from harness.measure.model_source import ModelFile, ModelSource
 from harness.measure.plan import Job, Lineup
@@ -115,14 +115,18 @@ class Experiment:
             record = Row(row.name, job.suite, _digest(asdict(row.case, dict_factory=_what_runs)), job.samples)
         else:
             file = self._models[row.model]
-            serving = [row.test.serving] if row.test.serving else []
+            served = [row.test.serving] if row.test.serving else []
             copied = [row.test.context.prompt] if row.test.context and row.test.context.prompt else []
-            definition = _digest([file.path.name, file.path.stat().st_size, row.test.name, *serving, *copied])
+            definition = _digest([file.path.name, file.path.stat().st_size, row.test.name, *served, *copied])
             model = Model(
                 row.model.name, row.test.name, file.random_weights, file.arch, sorted(file.types), file.sha256
             )
             # The weights are what limits one sequence with an empty cache, and no other test.
-            nbytes = None if row.test.prompt or row.test.sequences or row.test.context else file.bytes_a_token
+            nbytes = (
+                None
+                if row.test.prompt or row.test.sequences or row.test.draft or row.test.context
+                else file.bytes_a_token
+            )
             record = Row(row.name, job.suite, definition, job.samples, model, nbytes)
         record.samples = {arm.name: [] for arm in self._lineup.of(row)}
         record = self._result.include(record)
@@ -153,6 +157,8 @@ class Experiment:
     def _trace_bytes(self, job: Job) -> int:
         models = sum(self._models[row.model].nbytes for row in job.tests)
         depth = sum(row.test.context.depth for row in job.tests if row.test.context)
+        if any(row.test.serving and row.test.serving.flags == "" for row in job.tests):
+            return self._run.gpu.free_memory or 0  # Such a server fits its context to all that is free.
         return _TRACE_BYTES + models + depth * _CACHE_BYTES_A_TOKEN
 
     def _trace(self, job: Job, arm: Arm) -> None:
@@ -219,16 +225,21 @@ class Experiment:
 
     def _take(self, job: Job, arm: Arm) -> None:
         programs = Programs(arm, self._timeout)
+        served: list[list[serving.Round]] = []
         with monitor.watch() if arm.build.cuda and job.tests else nullcontext(monitor.Peaks()) as peaks:
-            if job.tests:
+            if job.tests and job.tests[0].test.serving:
+                served = programs.time_server(self._models[job.tests[0].model].path, [row.test for row in job.tests])
+                times = [[each.ns for each in rounds] for rounds in served]
+            elif job.tests:
                 times = programs.time_model(self._models[job.tests[0].model].path, [row.test for row in job.tests])
             else:
                 timings = programs.time_ops([row.case for row in job.ops])
                 times = [timing.ns for timing in timings]
                 for timing in timings:
                     self._records[timing.name].bytes = timing.bytes
-        for row, ns in zip(job.rows, times, strict=True):
-            sample = Sample(len(self._result.runs) - 1, [round(t, 1) for t in ns], peaks.memory, peaks.sm_clock)
+        for index, (row, ns) in enumerate(zip(job.rows, times, strict=True)):
+            waits = serving.latencies(served[index]) if served else ()
+            sample = Sample(len(self._result.runs) - 1, [round(t, 1) for t in ns], peaks.memory, peaks.sm_clock, *waits)
             self._records[row.name].samples[arm.name].append(sample)
 
     def _progress(self, job: Job, arm: Arm) -> str:

@@ -116,7 +116,10 @@ def _process_of(row: OpRow | ModelRow) -> object:
     return None if isinstance(row, OpRow) else (row.model, _alone(row), row.test.context)
 
 
-def _alone(row: ModelRow) -> suites.Test | None:
+def _alone(row: ModelRow) -> suites.Test | str | None:
+    """What a row cannot share with others of its model: a server's flags, or the whole test."""
+    if row.test.serving and row.test.serving.flags is not None:
+        return row.test.serving.flags
     return row.test if row.test.serving or row.test.stepped else None
 
 

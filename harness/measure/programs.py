@@ -52,10 +52,8 @@ class Programs:
         return [launches[start + 1 : end] for start, end in zip(cuts, [*cuts[1:], len(launches)], strict=True)]
 
     def time_model(self, model: Path, tests: Sequence[Test]) -> list[list[float]]:
-        """Nanoseconds a token, in each repetition of each test. A served or stepped test comes alone."""
+        """Nanoseconds a token, in each repetition of each test. A stepped test comes alone."""
         repetitions = max(test.repetitions for test in tests)
-        if tests[0].serving:
-            return [self._serve(model, tests[0], [tests[0].length] * repetitions, self.arm.env())[1:]]
         if tests[0].stepped:
             command = self._decode_logits(model, tests[0], WARM_UP_STEPS + tests[0].length)
             return self._run(command, _read_steps, 1, _variables(tests[0].context))
@@ -65,6 +63,11 @@ class Programs:
         found = dict(self._run(command, self._read_bench_line, len(tests), _variables(tests[0].context)))
         return [found[test.prompt, test.length] for test in tests]
 
+    def time_server(self, model: Path, tests: Sequence[Test]) -> list[list[serving.Round]]:
+        """The repetitions of each test, on one server. The tests have the same flags."""
+        with server.running(serving.command(self.arm.build, model, tests[0]), self.arm.env(), self.timeout) as running:
+            return [[_generate(running, test, test.length) for _ in range(test.repetitions)][1:] for test in tests]
+
     def trace_model(
         self, model: Path, test: Test, steps: int = WARM_UP_STEPS, env: dict[str, str] | None = None
     ) -> list[Launch]:
@@ -73,7 +76,7 @@ class Programs:
         A server's are those of its whole life.
         """
         if test.serving:
-            return trace.record(lambda variables: self._serve(model, test, [steps], variables), self.arm)
+            return trace.record(lambda variables: self._serve(model, test, steps, variables), self.arm)
         if test.stepped:
             command = self._decode_logits(model, test, steps)
             launches = trace.kernels(command, self.arm, env=_variables(test.context), timeout=self.timeout)
@@ -83,12 +86,9 @@ class Programs:
         command = [*self._llama_bench(model, prompts, generations, 1, test.context), "--no-warmup"]
         return trace.kernels(command, self.arm, env=_variables(test.context) | (env or {}), timeout=self.timeout)
 
-    def _serve(self, model: Path, test: Test, lengths: list[int], env: dict[str, str]) -> list[float]:
-        """Nanoseconds a token in each of the requests to one server, which are for so many tokens a slot."""
-        assert test.serving and test.sequences
-        command = serving.command(self.arm.build, model, test.sequences, test.length, test.serving)
-        with server.running(command, env, self.timeout) as running:
-            return [serving.generate(running, test.sequences, test.serving, tokens) for tokens in lengths]
+    def _serve(self, model: Path, test: Test, tokens: int, env: dict[str, str]) -> None:
+        with server.running(serving.command(self.arm.build, model, test), env, self.timeout) as running:
+            _generate(running, test, tokens)
 
     def _request(self, cases: Sequence[OpCase], mode: Mode) -> str:
         return json.dumps(asdict(Request(str(self.arm.build.bin), device(self.arm.build), list(cases), mode)))
@@ -116,6 +116,7 @@ class Programs:
             self.arm.build.bin / DECODE_LOGITS,
             *("--model", model, "--device", device(self.arm.build)),
             *("--seqs", str(test.sequences or 1), "--steps", str(steps), "--time"),
+            *(("--draft", str(test.draft)) if test.draft else ()),
             *(("--depth", str(at.depth), "--prompt", str(at.prompt), "--cache", at.cache) if at else ()),
         ]
 
@@ -140,10 +141,15 @@ class Programs:
         return results
 
 
+def _generate(running: server.Server, test: Test, tokens: int) -> serving.Round:
+    assert test.serving and test.sequences
+    return serving.generate(running, test.sequences, test.serving, tokens)
+
+
 def _read_steps(line: dict[str, Any]) -> list[float]:
     if line["non_finite"]:
         raise CheckFailed(f"{DECODE_LOGITS} ended with {line['non_finite']} logits that are not finite")
-    return [ns / line["seqs"] for ns in line["step_ns"][WARM_UP_STEPS:]]
+    return [ns * line["steps"] / line["tokens"] for ns in line["step_ns"][WARM_UP_STEPS:]]
 
 
 def _variables(context: Context | None) -> dict[str, str]:

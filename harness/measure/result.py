@@ -61,12 +61,17 @@ class Check:
 
 @dataclass
 class Sample:
-    """One process: nanoseconds a token or an op in each repetition. `run` indexes the file's runs."""
+    """One process: nanoseconds a token or an op in each repetition. `run` indexes the file's runs.
+
+    Clients that stream also have the median time to their first token, and the 99th percentile between two.
+    """
 
     run: int
     ns: list[float]
     peak_memory: int | None = None
     sm_clock: int | None = None
+    first_token_ns: float | None = None
+    gap_ns: float | None = None
 
     def __post_init__(self) -> None:
         if not self.ns:

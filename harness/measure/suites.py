@@ -19,7 +19,7 @@ MAX_SAMPLES = 1000
 REPETITIONS = 3
 
 _MANUAL = "docs/reference.md"
-_TEST = re.compile(r"(pp|tg)([1-9]\d{0,6})(?:x([1-9]\d{0,3}))?")
+_TEST = re.compile(r"(pp|tg)([1-9]\d{0,6})(?:x([1-9]\d{0,3}))?(?:\+([1-9]\d?))?")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,10 +32,14 @@ class Expectation:
 
 @dataclass(frozen=True)
 class Serving:
-    """How llama-server samples: on the device or not, and with which fields in each request."""
+    """How llama-server samples: on the device or not, and with which fields in each request.
+
+    With `flags` it gets those and no others, and each sequence is a client that streams its answer.
+    """
 
     backend_sampling: bool
     request: tuple[tuple[str, Value], ...]
+    flags: str | None = None
 
 
 @dataclass(frozen=True)
@@ -60,6 +64,8 @@ class Context:
 class Test:
     """`pp512` reads a prompt, `tg128` generates, and `tg64x4` generates for four sequences at once.
 
+    `tg64+3` has a draft of three more tokens in each step, of which it takes some back.
+
     With `serving`, the sequences are the slots of a server. The first of the `repetitions` captures the CUDA graph,
     and is dropped.
     """
@@ -71,18 +77,19 @@ class Test:
     serving: Serving | None = None
     context: Context | None = None
     repetitions: int = REPETITIONS
+    draft: int = 0
 
     @classmethod
     def parse(cls, name: str) -> "Test":
         match = _TEST.fullmatch(name)
-        if not match or (match[1] == "pp" and match[3]):
-            raise ValueError(f"the test {name!r} is not of the form pp512, tg128 or tg64x4")
-        return cls(name, match[1] == "pp", int(match[2]), int(match[3]) if match[3] else None)
+        if not match or (match[1] == "pp" and (match[3] or match[4])):
+            raise ValueError(f"the test {name!r} is not of the form pp512, tg128, tg64x4 or tg64+3")
+        return cls(name, match[1] == "pp", int(match[2]), int(match[3]) if match[3] else None, draft=int(match[4] or 0))
 
     @property
     def stepped(self) -> bool:
         """Whether decode-logits runs it. llama-bench has one sequence, and reads every token of its depth."""
-        return not self.serving and bool(self.sequences or (self.context and self.context.prompt))
+        return not self.serving and bool(self.sequences or self.draft or (self.context and self.context.prompt))
 
     def within(self, context: Context) -> "Test":
         if self.sequences or context.depth < 0:
@@ -147,8 +154,11 @@ class _ModelEntry(Expectation):
 @dataclass(frozen=True)
 class _ServeEntry(Expectation):
     models: list[str]
-    slots: list[int]
     tokens: int
+    slots: list[int] = field(default_factory=list)
+    clients: list[int] = field(default_factory=list)
+    flags: str = ""
+    label: str = ""
     backend_sampling: bool = False
     request: dict[str, Value] = field(default_factory=dict)
     shares: bool = False
@@ -182,7 +192,7 @@ def load(name: str) -> Suite:
             tests = [replace(Test.parse(test), repetitions=entry.repetitions) for test in entry.tests]
             rows += _model_rows(entry, [test.within(each) for test in tests for each in entry.contexts] or tests)
         for served in file.serve:
-            rows += _model_rows(served, [_served_test(served, slots) for slots in served.slots])
+            rows += _model_rows(served, list(_served_tests(served)))
         if len({row.name for row in rows}) < len(rows):
             raise ValueError("two rows have the same name")
         if not 2 <= file.samples <= MAX_SAMPLES:
@@ -200,7 +210,7 @@ def _count_rows(file: _SuiteFile) -> int:
     cases = (case.values() for entry in file.op for case in entry.cases)
     ops = sum(math.prod(len(value) for value in values if isinstance(value, list)) for values in cases)
     tests = sum(len(entry.models) * len(entry.tests) * max(1, len(entry.contexts)) for entry in file.model)
-    return ops + tests + sum(len(entry.models) * len(entry.slots) for entry in file.serve)
+    return ops + tests + sum(len(entry.models) * len(entry.slots + entry.clients) for entry in file.serve)
 
 
 def _model_rows(entry: _ModelEntry | _ServeEntry, tests: list[Test]) -> list[ModelRow]:
@@ -210,11 +220,20 @@ def _model_rows(entry: _ModelEntry | _ServeEntry, tests: list[Test]) -> list[Mod
     return [ModelRow(ModelSource(model), test, expectation, entry.shares) for model in entry.models for test in tests]
 
 
-def _served_test(entry: _ServeEntry, slots: int) -> Test:
-    if slots < 1 or entry.tokens < 1:
-        raise ValueError("a served row needs at least one slot and one token")
-    name = f"serve{entry.tokens}x{slots} {'-bs' if entry.backend_sampling else 'default'}"
-    return Test(name, False, entry.tokens, slots, Serving(entry.backend_sampling, tuple(sorted(entry.request.items()))))
+def _served_tests(entry: _ServeEntry) -> Iterator[Test]:
+    if min(entry.slots + entry.clients, default=0) < 1 or entry.tokens < 1:
+        raise ValueError("a served row needs at least one slot or client, and one token")
+    if entry.flags and entry.slots:
+        raise ValueError("`flags` go with `clients`, not with `slots`")
+    request = tuple(sorted(entry.request.items()))
+    label = f", {entry.label}" if entry.label else ""
+    for slots in entry.slots:
+        name = f"serve{entry.tokens}x{slots} {'-bs' if entry.backend_sampling else 'default'}{label}"
+        yield Test(name, False, entry.tokens, slots, Serving(entry.backend_sampling, request))
+    for clients in entry.clients:
+        flags = " ".join(entry.flags.split() + ["-bs"] * entry.backend_sampling)
+        name = f"stream{entry.tokens}x{clients} {flags or 'no flag'}{label}"
+        yield Test(name, False, entry.tokens, clients, Serving(entry.backend_sampling, request, flags))
 
 
 def _cases(entry: _OpEntry) -> Iterator[dict[str, Value]]:

@@ -6,7 +6,7 @@ holds. So every sublayer moves the logits, and rounding noise does not grow from
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -31,6 +31,10 @@ LINEAR_GAIN = 1.7
 ATTENTION_GAIN = 4.0
 QUERY_GAIN = 1.5
 BIAS = 0.5
+SINK = 3.0
+# A router's logits spread this widely from token to token, and its bias far less, so no expert is a favourite.
+ROUTER_GAIN = 1.5
+ROUTER_BIAS = 0.1
 
 
 def describe(shape: Shape, header: Any) -> None:
@@ -53,7 +57,13 @@ def describe(shape: Shape, header: Any) -> None:
     if shape.window:
         header.add_sliding_window(shape.window)
         header.add_sliding_window_pattern(shape.window_interval)
-    if shape.arch == "qwen35":
+    if shape.experts:
+        header.add_expert_count(shape.experts)
+        header.add_expert_used_count(shape.experts_used)
+        header.add_expert_feed_forward_length(shape.ffn)
+    if shape.shared_ffn:
+        header.add_expert_shared_feed_forward_length(shape.shared_ffn)
+    if shape.hybrid:
         header.add_rope_dimension_count(64)
         header.add_rope_dimension_sections([11, 11, 10, 0])
         header.add_full_attention_interval(shape.attention_interval)
@@ -107,12 +117,15 @@ class _Block:
     def attention(self) -> Iterator[Tensor]:
         shape = self.shape
         width, kv_width = shape.heads * shape.head_size, shape.kv_heads * shape.head_size
-        gated = shape.arch == "qwen35"
+        gated = shape.hybrid
         yield self._norm("attn_norm", shape.hidden)
         yield self._read("attn_q", 2 * width if gated else width, gain=QUERY_GAIN)
         yield self._read("attn_k", kv_width)
         yield self._read("attn_v", kv_width)
-        if shape.arch == "qwen2":
+        if shape.arch == "gpt-oss":
+            yield uniform(f"{self.prefix}.attn_sinks.weight", shape.heads, 0.0, SINK)
+            yield self._residual_bias("attn_output")
+        if shape.arch in ("qwen2", "gpt-oss"):
             for kind, size in (("attn_q", width), ("attn_k", kv_width), ("attn_v", kv_width)):
                 yield uniform(f"{self.prefix}.{kind}.bias", size, -BIAS, BIAS)
         elif shape.arch != "llama":
@@ -140,11 +153,44 @@ class _Block:
 
     def feed_forward(self) -> Iterator[Tensor]:
         shape = self.shape
-        yield self._norm("post_attention_norm" if shape.arch == "qwen35" else "ffn_norm", shape.hidden)
+        yield self._norm("post_attention_norm" if shape.hybrid or shape.arch == "gpt-oss" else "ffn_norm", shape.hidden)
+        if shape.experts:
+            yield from self._mixture()
+            return
         yield self._read("ffn_gate", shape.ffn)
         yield self._read("ffn_up", shape.ffn)
         yield self._write("ffn_down", shape.ffn, FFN_GAIN)
         yield from self._post_norm("post_ffw_norm")
+
+    def _mixture(self) -> Iterator[Tensor]:
+        shape = self.shape
+        yield self._read("ffn_gate_inp", shape.experts, ROUTER_GAIN, "F32")
+        # The weighted sum averages over the experts.
+        down_std = FFN_GAIN * math.sqrt(shape.experts_used / 2 / (shape.ffn * 2 * shape.layers))
+        for kind, rows, columns, std in (
+            ("ffn_gate_exps", shape.ffn, shape.hidden, 1 / math.sqrt(shape.hidden)),
+            ("ffn_up_exps", shape.ffn, shape.hidden, 1 / math.sqrt(shape.hidden)),
+            ("ffn_down_exps", shape.hidden, shape.ffn, down_std),
+        ):
+            name = f"{self.prefix}.{kind}"
+            stacked = matrix(f"{name}.weight", shape.experts * rows, columns, self._type(kind, columns), std)
+            yield replace(stacked, shape=(shape.experts, rows, columns))
+            if shape.arch == "gpt-oss":
+                bias = BIAS * std * math.sqrt(columns) / 4
+                yield exact(f"{name}.bias", generator(name).uniform(-bias, bias, (shape.experts, rows)))
+        if shape.arch == "gpt-oss":
+            yield uniform(f"{self.prefix}.ffn_gate_inp.bias", shape.experts, -ROUTER_BIAS, ROUTER_BIAS)
+        if shape.shared_ffn:
+            bound = 1 / math.sqrt(shape.hidden)
+            yield uniform(f"{self.prefix}.ffn_gate_inp_shexp.weight", shape.hidden, -bound, bound)
+            yield self._read("ffn_gate_shexp", shape.shared_ffn)
+            yield self._read("ffn_up_shexp", shape.shared_ffn)
+            yield self._write("ffn_down_shexp", shape.shared_ffn, FFN_GAIN)
+
+    def _residual_bias(self, kind: str) -> Tensor:
+        """All tokens get the same one, so it is small, or later routers would treat them alike."""
+        bound = BIAS / (2 * self.shape.layers)
+        return uniform(f"{self.prefix}.{kind}.bias", self.shape.hidden, -bound, bound)
 
     def _post_norm(self, kind: str) -> Iterator[Tensor]:
         """Gemma's norm after a branch, which alone sets how much the branch adds."""

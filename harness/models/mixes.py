@@ -40,7 +40,7 @@ def _medium(place: Place) -> str | None:
     """Six bits in the first and last eighth of the layers, and in every third one between."""
     first, last = place.layers // 8, 7 * place.layers // 8
     favoured = not first <= place.layer < last or (place.layer - first) % 3 == 2
-    return "Q6_K" if favoured and (place.makes_values or place.role == "ffn_down") else None
+    return "Q6_K" if favoured and (place.makes_values or place.role.startswith("ffn_down")) else None
 
 
 def _q3_k_m(place: Place) -> str | None:
@@ -56,6 +56,10 @@ def _iq4_xs(place: Place) -> str | None:
     return "Q5_K" if early_down or (place.makes_values and place.group >= 4) else None
 
 
+def _experts_alone(place: Place) -> str | None:
+    return "MXFP4" if place.role.endswith("_exps") else None
+
+
 @dataclass(frozen=True)
 class Mix:
     """`upgrade` names the matrices of a layer that get another type than `base`."""
@@ -63,6 +67,7 @@ class Mix:
     file_type: str
     base: str
     upgrade: Callable[[Place], str | None] | None
+    output: str = "Q6_K"
 
 
 MIXES = {
@@ -70,6 +75,7 @@ MIXES = {
     "Q4_K_M": Mix("Q4_K_M", "Q4_K", _medium),
     "Q5_K_M": Mix("Q5_K_M", "Q5_K", _medium),
     "IQ4_XS_MIX": Mix("IQ4_XS", "IQ4_XS", _iq4_xs),
+    "MXFP4_MOE": Mix("MXFP4_MOE", "Q8_0", _experts_alone, output="Q8_0"),
     DYNAMIC: Mix("Q4_K_M", "Q4_K", None),
 }
 
@@ -93,7 +99,7 @@ class Chooser:
         return _fitted(self._mix.base, columns) if self._mix else self._name
 
     def output(self, columns: int) -> str:
-        return _fitted("Q6_K", columns) if self._mix else self._name
+        return _fitted(self._mix.output, columns) if self._mix else self._name
 
     def in_layer(self, place: Place, columns: int) -> str:
         if not self._mix:

@@ -7,7 +7,8 @@
 - attention_interval (qwen35): one layer in so many is attention, and the rest are linear attention.
 - linear_key_heads, linear_value_heads (qwen35): heads of 128. A folded model permutes more value heads than key heads.
 - gate_type (qwen35): that of ssm_alpha and ssm_beta, unless `type` is a mix.
-- window, window_interval (gemma3): the sliding window, which one layer in so many lacks.
+- experts, experts_used, shared_ffn: a mixture of experts, each of the size `ffn`, and one that all tokens share.
+- window, window_interval (gemma3, gpt-oss): the sliding window, which one layer in so many lacks.
 - rope_factor, rope_context: by how much `rope_scaling` stretches the context, and from what length.
 """
 
@@ -21,7 +22,8 @@ from harness.models.mixes import MIXES, TYPES
 from harness.records import parse_toml
 
 FOLDED_SUFFIX = "-folded"
-ARCHITECTURES = ("llama", "qwen2", "qwen3", "gemma3", "qwen35")
+MIXTURES = ("qwen3moe", "qwen35moe", "gpt-oss")
+ARCHITECTURES = ("llama", "qwen2", "qwen3", "gemma3", "qwen35", *MIXTURES)
 ROPE_SCALINGS = ("none", "linear", "yarn", "llama3")
 
 _MAX_SIZE = 1 << 22
@@ -49,6 +51,9 @@ class Shape:
     linear_key_heads: int = 0
     linear_value_heads: int = 0
     gate_type: str = "F32"
+    experts: int = 0
+    experts_used: int = 0
+    shared_ffn: int = 0
     window: int = 0
     window_interval: int = 6
     rope_base: int = 10_000_000
@@ -71,14 +76,25 @@ class Shape:
             most = _LIMITS.get(field.name, _MAX_SIZE)
             if field.type is int and not (isinstance(number, int) and least <= number <= most):
                 raise ValueError(f"{field.name} must be a whole number, at least {least} and at most {most:,}")
-        if self.window and self.arch != "gemma3":
-            raise ValueError("only gemma3 has a window")
+        if self.window and self.arch not in ("gemma3", "gpt-oss"):
+            raise ValueError("only gemma3 has a window, and gpt-oss")
+        if not (0 < self.experts_used <= self.experts if self.arch in MIXTURES else not self.experts):
+            raise ValueError(
+                f"{', '.join(MIXTURES)} need experts and as many or fewer experts_used; no others have any"
+            )
+        if bool(self.shared_ffn) != (self.arch == "qwen35moe"):
+            raise ValueError("qwen35moe needs a shared_ffn, and no other has one")
         if self.rope_scaling == "llama3" and self.arch != "llama":
             raise ValueError("only llama has the rope_scaling llama3")
         if self.arch == "qwen2" and self.heads * self.head_size != self.hidden:
             raise ValueError("in qwen2, hidden must be heads times head_size")
         if self.folded and not self.foldable:
             raise ValueError(f"folding needs a block, and one of the architectures {', '.join(hadamard.ARCHITECTURES)}")
+
+    @property
+    def hybrid(self) -> bool:
+        """Whether it has layers of linear attention."""
+        return self.arch in ("qwen35", "qwen35moe")
 
     @property
     def foldable(self) -> bool:

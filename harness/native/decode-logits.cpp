@@ -26,8 +26,9 @@ namespace {
 const char * const USAGE =
     "usage: decode-logits --device NAME [--threads N] RUN [--next RUN]...\n"
     "RUN:   --model FILE [--lora FILE] [--seqs N] [--steps N] [--churn] [--out FILE] [--time]\n"
-    "       [--cache TYPE] [--prompt N] [--depth N] [--unified] [--ubatch N] [--prompt-logits] [--text FILE] [--repeat N]\n"
+    "       [--cache TYPE] [--prompt N] [--depth N] [--unified] [--ubatch N] [--prompt-logits] [--text FILE] [--repeat N] [--draft N]\n"
     "       [--gpu-layers N] [--second NAME --split layer|tensor [--share PERCENT]] [--no-reuse] [--inputs FILE]\n"
+    "       [--choices FILE] [--cpu-experts]\n"
     "  --cache         the type of the KV cache, such as q8_0\n"
     "  --prompt        the tokens that each sequence starts with\n"
     "  --depth         fill one sequence to this length with shifted copies of its prompt, in a unified cache\n"
@@ -39,10 +40,13 @@ const char * const USAGE =
     "  --prompt-logits count each token of a prompt as a decoded one\n"
     "  --text          take the tokens from this text, over and over, in place of seeded ones\n"
     "  --repeat        do the prompts and the steps this many times, each from an empty cache\n"
+    "  --draft         add so many tokens of each sequence to a step, and then take back some, as when a draft is verified\n"
+    "  --cpu-experts   keep the experts on the CPU\n"
     "  --gpu-layers    leave the other layers on the CPU\n"
     "  --second        split the model with this device, which gets --share percent of it\n"
     "  --no-reuse      build the graph anew for each evaluation\n"
     "  --inputs        read the input of each product with weights in an evaluation callback, and write them as F32\n"
+    "  --choices       the same for the ids of the experts that each layer chose\n"
     "Prints one line of JSON for each run.\n";
 
 constexpr int MAX_BATCH   = 512;
@@ -53,6 +57,7 @@ struct run_options {
     std::string lora;
     std::string out;
     std::string inputs;
+    std::string choices;
     std::string text;
     std::string second;
     std::string split;
@@ -63,6 +68,7 @@ struct run_options {
     int         depth         = 0;
     int         ubatch        = 0;
     int         repeat        = 1;
+    int         draft         = 0;
     int         gpu_layers    = -1;
     int         share         = 50;
     bool        churn         = false;
@@ -70,6 +76,7 @@ struct run_options {
     bool        unified       = false;
     bool        prompt_logits = false;
     bool        reuse         = true;
+    bool        cpu_experts   = false;
 };
 
 struct options {
@@ -101,6 +108,7 @@ options parse(int argc, char ** argv) {
         else if (flag == "--lora")          { run.lora          = text(); }
         else if (flag == "--out")           { run.out           = text(); }
         else if (flag == "--inputs")        { run.inputs        = text(); }
+        else if (flag == "--choices")       { run.choices       = text(); }
         else if (flag == "--text")          { run.text          = text(); }
         else if (flag == "--second")        { run.second        = text(); }
         else if (flag == "--split")         { run.split         = text(); }
@@ -110,6 +118,7 @@ options parse(int argc, char ** argv) {
         else if (flag == "--depth")         { run.depth         = count(); }
         else if (flag == "--ubatch")        { run.ubatch        = count(); }
         else if (flag == "--repeat")        { run.repeat        = count(); }
+        else if (flag == "--draft")         { run.draft         = count(); }
         else if (flag == "--gpu-layers")    { run.gpu_layers    = count(); }
         else if (flag == "--share")         { run.share         = count(); }
         else if (flag == "--cache")         { run.cache         = cache_type(text()); }
@@ -118,6 +127,7 @@ options parse(int argc, char ** argv) {
         else if (flag == "--unified")       { run.unified       = true; }
         else if (flag == "--prompt-logits") { run.prompt_logits = true; }
         else if (flag == "--no-reuse")      { run.reuse         = false; }
+        else if (flag == "--cpu-experts")   { run.cpu_experts   = true; }
         else if (flag == "--next")          { parsed.runs.emplace_back(); }
         else                                { throw std::runtime_error("unknown option " + flag + "\n" + USAGE); }
     }
@@ -128,6 +138,7 @@ options parse(int argc, char ** argv) {
         require(!run.depth || (run.seqs == 1 && run.depth % run.prompt == 0), "--depth needs one sequence, and a multiple of --prompt");
         require(!run.time || run.out.empty(), "--time and --out exclude each other");
         require(run.second.empty() ? run.split.empty() : run.split == "layer" || run.split == "tensor", "--second goes with --split layer or --split tensor");
+        require(run.inputs.empty() || run.choices.empty(), "--inputs and --choices exclude each other");
         require(run.share < 100, "--share needs a percentage below 100");
     }
     return parsed;
@@ -146,6 +157,11 @@ llama_model_ptr load_model(const run_options & run, ggml_backend_dev_t device) {
     llama_model_params params = llama_model_default_params();
     params.devices      = devices;
     params.n_gpu_layers = on_cpu ? 0 : run.gpu_layers;
+
+    const llama_model_tensor_buft_override overrides[] = { { "_exps", ggml_backend_cpu_buffer_type() }, {} };
+    if (run.cpu_experts) {
+        params.tensor_buft_overrides = overrides;
+    }
 
     std::vector<float> shares(llama_max_devices());
     if (!run.second.empty()) {
@@ -216,6 +232,20 @@ struct input_reader {
         ggml_backend_tensor_get(input, values.data() + known, 0, ggml_nbytes(input));
         return true;
     }
+
+    static bool watch_choices(ggml_tensor * node, bool ask, void * data) {
+        if (ask) {
+            return node->op == GGML_OP_MUL_MAT_ID && strstr(node->src[0]->name, "down");
+        }
+        const ggml_tensor *  ids    = node->src[2];
+        std::vector<float> & values = ((input_reader *) data)->inputs[node->src[0]->name];
+        std::vector<int32_t> row(ids->ne[0]);
+        for (int64_t token = 0; token < ids->ne[1]; token++) {
+            ggml_backend_tensor_get(ids, row.data(), token * ids->nb[1], row.size() * sizeof(int32_t));
+            values.insert(values.end(), row.begin(), row.end());
+        }
+        return true;
+    }
 };
 
 // A model's context, with its sequences and the stream of tokens that feeds them.
@@ -226,25 +256,26 @@ class decoder {
 
     decoder(const run_options & run, ggml_backend_dev_t device, int threads) :
         logits(run.out),
-        inputs(run.inputs),
+        inputs(run.inputs + run.choices),
         run(run),
         model(load_model(run, device)),
         vocab(llama_model_get_vocab(model.get())),
         n_vocab(llama_vocab_n_tokens(vocab)),
         text(run.text.empty() ? std::vector<llama_token>() : read_tokens(run.text, vocab)) {
         llama_context_params params = llama_context_default_params();
-        params.n_ctx           = run.seqs * GGML_PAD(std::max(run.prompt, run.depth) + run.steps, 256);
+        params.n_ctx           = run.seqs * GGML_PAD(std::max(run.prompt, run.depth) + run.steps * (1 + run.draft), 256);
         params.n_seq_max       = run.depth ? 2 : run.seqs;
-        params.n_batch         = std::max(run.seqs, std::min(run.prompt, MAX_BATCH));
+        params.n_batch         = std::max(run.seqs * (1 + run.draft), std::min(run.prompt, MAX_BATCH));
         params.n_ubatch        = run.ubatch ? run.ubatch : params.n_batch;
+        params.n_rs_seq        = run.draft;
         params.n_threads       = threads;
         params.n_threads_batch = threads;
         params.flash_attn_type = LLAMA_FLASH_ATTN_TYPE_ENABLED;
         params.type_k          = run.cache;
         params.type_v          = run.cache;
         params.kv_unified      = run.unified || run.churn || run.depth;  // lets sequences share cells, and any set of them a step
-        if (!run.inputs.empty()) {
-            params.cb_eval           = input_reader::watch;
+        if (!run.inputs.empty() || !run.choices.empty()) {
+            params.cb_eval           = run.choices.empty() ? input_reader::watch : input_reader::watch_choices;
             params.cb_eval_user_data = &reader;
         }
         setenv("LLAMA_GRAPH_REUSE_DISABLE", run.reuse ? "0" : "1", 1);  // a context reads it when it is made
@@ -277,13 +308,19 @@ class decoder {
         }
     }
 
-    // Decodes one token of each active sequence, and returns how many those are.
+    // Decodes a token and a draft of each active sequence, and returns how many tokens those are.
     int step() {
         for (const llama_seq_id seq : active) {
-            add_token(seq, true);
+            for (int i = 0; i <= run.draft; i++) {
+                add_token(seq, true);
+            }
         }
         process();
-        return (int) active.size();
+        for (size_t i = 0; run.draft > 0 && i < active.size(); i++) {
+            positions[active[i]] -= draw(run.draft + 1);
+            require(llama_memory_seq_rm(llama_get_memory(context.get()), active[i], positions[active[i]], -1), "cannot take back a draft");
+        }
+        return (int) active.size() * (1 + run.draft);
     }
 
     // Draws a new set of active sequences. Every other time, one sequence first becomes a copy of another or starts again.

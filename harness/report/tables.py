@@ -1,6 +1,7 @@
 """The tables of an A/B report."""
 
 import math
+import statistics
 from dataclasses import dataclass
 from itertools import pairwise
 
@@ -28,7 +29,7 @@ def build(result: Result) -> list[Table]:
     """The tables that have rows, the decode rates first."""
     rows = findings(result)
     models, ops = [f for f in rows if f.row.model], [f for f in rows if not f.row.model]
-    tables = [_models(models), _ops(ops), _shares(result, models), _folding(models), _stock(rows)]
+    tables = [_models(models), _latencies(models), _ops(ops), _shares(result, models), _folding(models), _stock(rows)]
     return [table for table in tables if table.rows]
 
 
@@ -60,6 +61,17 @@ def _models(rows: list[Findings]) -> Table:
             for f in rows
         ],
     )
+
+
+def _latencies(rows: list[Findings]) -> Table:
+    def milliseconds(row: Findings, arm: str, name: str) -> str:
+        values = [ns for sample in row.row.samples.get(arm, []) if (ns := getattr(sample, name)) is not None]
+        return f"{statistics.median(values) / 1e6:,.1f}" if values else ""
+
+    arms, names = (LEGACY, PATCHED), ("first_token_ns", "gap_ns")
+    lines = [[f.row.name, *(milliseconds(f, arm, name) for name in names for arm in arms)] for f in rows]
+    headers = [f"{what}, {arm}" for what in ("First token", "99th percentile between tokens") for arm in arms]
+    return Table("Streaming clients, milliseconds", ["Row", *headers], [line for line in lines if any(line[1:])])
 
 
 def _ops(rows: list[Findings]) -> Table:

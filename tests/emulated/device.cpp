@@ -3,6 +3,7 @@
 // So do lanes that part at a shuffle, a misaligned access and a write past scratch memory. upstream/ stands in for the headers of ggml-cuda.
 
 #include "ggml-cuda/common.cuh"
+#include "ggml-cuda/device/counters.cuh"
 
 #include <csetjmp>
 #include <numeric>
@@ -10,21 +11,23 @@
 #include <ucontext.h>
 
 static constexpr int    MAX_THREADS = 1024;
+static constexpr int    MAX_ROUNDS  = 100000;
 static constexpr size_t STACK_BYTES = 32*1024;
 
 dim3 threadIdx, blockIdx, blockDim, gridDim;
 int  emulated_launches;
 
 // Dynamic shared memory, under each name that a kernel gives it.
-alignas(16) thread_local char dynamic_shared[EMULATED_MAX_SHARED + emulated_memory::guard];
+alignas(1024) thread_local char dynamic_shared[EMULATED_MAX_SHARED + emulated_memory::guard];
 
 #define SHARED_AS(type, name) extern thread_local type name[sizeof(dynamic_shared)/sizeof(type)] __attribute__((alias("dynamic_shared")))
 SHARED_AS(uint4,              attn_rings);
+SHARED_AS(uint4,              gemm_shared);
 SHARED_AS(uint4,              matvec_shared);
 SHARED_AS(float4,             fwht_shared);
 SHARED_AS(unsigned long long, top_k_entries);
 
-enum class waits { for_warp, for_block, at_end };
+enum class waits { for_warp, for_others, for_block, at_end };
 
 struct coroutine {
     jmp_buf resume;
@@ -94,15 +97,19 @@ const uint64_t * emulated_exchange(const uint64_t value) {
     return slots + current - current % EMULATED_WARP_SIZE;
 }
 
-// Runs a warp to its next barrier. Returns false if it has ended.
-static bool run_warp(const int first) {
+void emulated_pause() {
+    yield(waits::for_others);
+}
+
+// Runs a warp until it waits for another, or has ended.
+static waits run_warp(const int first) {
     do {
         for (int i = first; i < min<int>(first + EMULATED_WARP_SIZE, blockDim.x*blockDim.y*blockDim.z); ++i) {
             resume(i);
             GGML_ASSERT(threads[i].state == threads[first].state && "the lanes of a warp parted at a shuffle or a barrier");
         }
     } while (threads[first].state == waits::for_warp);
-    return threads[first].state == waits::for_block;
+    return threads[first].state;
 }
 
 static void run_block(const size_t nbytes_shared) {
@@ -116,27 +123,42 @@ static void run_block(const size_t nbytes_shared) {
 
     std::vector<int> warps((n_threads + EMULATED_WARP_SIZE - 1)/EMULATED_WARP_SIZE);
     std::iota(warps.begin(), warps.end(), 0);
-    while (!warps.empty()) {
-        std::shuffle(warps.begin(), warps.end(), rng);
-        warps.erase(std::remove_if(warps.begin(), warps.end(), [](int warp) { return !run_warp(warp*EMULATED_WARP_SIZE); }), warps.end());
+    for (std::vector<int> at_barrier; !warps.empty(); warps = std::exchange(at_barrier, {})) {
+        for (int rounds = 0; !warps.empty(); ++rounds) {
+            GGML_ASSERT(rounds < MAX_ROUNDS && "the warps of a block wait for each other");
+
+            std::shuffle(warps.begin(), warps.end(), rng);
+            for (const int warp : std::exchange(warps, {})) {
+                if (const waits state = run_warp(warp*EMULATED_WARP_SIZE); state != waits::at_end) {
+                    (state == waits::for_block ? at_barrier : warps).push_back(warp);
+                }
+            }
+        }
     }
     emulated_memory::check(dynamic_shared, nbytes_shared);
 }
 
+// One set serves all launches, and each has to leave them at zero.
+unsigned * ggml_cuda_counters(const ggml_backend_cuda_context &) {
+    static std::vector<unsigned> counters(4096);
+    GGML_ASSERT(std::count(counters.begin(), counters.end(), 0u) == 4096);
+    return counters.data();
+}
+
 void emulated_launch(const ggml_cuda_kernel_launch_params & params, const std::function<void()> & thread) {
-    const int n_threads = params.block.x*params.block.y*params.block.z;
-    GGML_ASSERT(n_threads > 0 && n_threads <= MAX_THREADS && params.block.z <= 64);
-    GGML_ASSERT(params.grid.x > 0 && params.grid.x <= INT_MAX && params.grid.y > 0 && params.grid.y <= UINT16_MAX && params.grid.z == 1);
-    GGML_ASSERT(params.nbytes_shared <= std::min(EMULATED_MAX_SHARED, emulated_shared_limit));
+    const int n_threads = params.block_dims.x*params.block_dims.y*params.block_dims.z;
+    GGML_ASSERT(n_threads > 0 && n_threads <= MAX_THREADS && params.block_dims.z <= 64);
+    GGML_ASSERT(params.block_nums.x > 0 && params.block_nums.x <= INT_MAX && params.block_nums.y > 0 && params.block_nums.y <= UINT16_MAX && params.block_nums.z == 1);
+    GGML_ASSERT(params.shmem <= std::min(EMULATED_MAX_SHARED, emulated_shared_limit));
 
     ++emulated_launches;
 
     kernel   = &thread;
-    blockDim = params.block;
-    gridDim  = params.grid;
+    blockDim = params.block_dims;
+    gridDim  = params.block_nums;
     for (blockIdx = dim3(0, gridDim.y, 0); blockIdx.y-- > 0;) {
         for (blockIdx.x = gridDim.x; blockIdx.x-- > 0;) {
-            run_block(params.nbytes_shared);
+            run_block(params.shmem);
         }
     }
 }

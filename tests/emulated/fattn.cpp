@@ -11,10 +11,3 @@ static const ggml_cuda_device_info & emulated_info() {
 
 #define ggml_cuda_info emulated_info
 #include "ggml-cuda/attention/fattn-split.cu"
-
-// One set of counters serves all launches, and each has to leave them at zero.
-unsigned * ggml_cuda_fattn_counters(const ggml_backend_cuda_context &, const int n) {
-    static std::vector<unsigned> counters(2*n);
-    GGML_ASSERT(std::count(counters.begin(), counters.end(), 0u) == 2*n);
-    return counters.data();
-}

@@ -1,5 +1,8 @@
 // Including the header of a pass registers it, as in ggml-cuda.cu.
 
+#include "ggml-cuda/layer/moe.cuh"
+#include "ggml-cuda/matmul/gemm-prompt.cuh"
+#include "ggml-cuda/matmul/gemm-step.cuh"
 #include "ggml-cuda/matmul/matvec.cuh"
 #include "ggml-cuda/matmul/siblings.cuh"
 

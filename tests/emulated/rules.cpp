@@ -20,7 +20,7 @@ static float * floats(const ggml_tensor * t) {
     return (float *) t->data;
 }
 
-static void quantize(const float * x, ggml_cuda_q8_input & q8) {
+static void quantize(const float * x, ggml_cuda_shared_input & q8) {
     ggml_get_type_traits(GGML_TYPE_Q8_1)->from_float_ref(x, q8.columns.data, WIDTH);
     q8.ready = true;
     ++inputs_quantized;
@@ -37,7 +37,7 @@ static void match_product(ggml_cuda_plan & plan, const int i) {
 
     for (const ggml_tensor * dst : {plan.is_free(reader) && plan.node(reader)->op == GGML_OP_ADD ? plan.node(reader) : product, product}) {
         const ggml_tensor * bias = dst == product ? nullptr : dst->src[dst->src[0] == product];
-        const auto          q8   = std::make_shared<ggml_cuda_q8_input *>();
+        const auto          q8   = std::make_shared<ggml_cuda_shared_input *>();
 
         ggml_cuda_fusion fusion;
         fusion.nodes     = bias ? ggml_cuda_tensors{product, dst} : ggml_cuda_tensors{product};
@@ -54,7 +54,7 @@ static void match_product(ggml_cuda_plan & plan, const int i) {
             }
         };
         if (const int position = plan.claim(i, std::move(fusion)); position >= 0) {
-            *q8 = plan.share_q8(y, GGML_CUDA_Q8_BLOCKS, position);
+            *q8 = plan.share_input(y, GGML_CUDA_Q8_BLOCKS, position);
             (*q8)->readers.push_back(product);
             return;
         }
@@ -64,8 +64,8 @@ static void match_product(ggml_cuda_plan & plan, const int i) {
 // Offers its blocks to every later reader, and leaves it to the plan to say when they are stale.
 static void match_norm(ggml_cuda_plan & plan, const int i) {
     const ggml_tensor *        norm  = plan.node(i);
-    const ggml_cuda_q8_input * asked = plan.find_q8(norm);
-    const auto                 q8    = std::make_shared<ggml_cuda_q8_input *>();
+    const ggml_cuda_shared_input * asked = plan.find_input(norm);
+    const auto                 q8    = std::make_shared<ggml_cuda_shared_input *>();
 
     ggml_cuda_fusion fusion;
     fusion.nodes  = {norm};
@@ -93,9 +93,9 @@ static void match_norm(ggml_cuda_plan & plan, const int i) {
         }
     };
     if (plan.claim(i, std::move(fusion)) >= 0) {
-        *q8 = plan.share_q8(norm, GGML_CUDA_Q8_BLOCKS, i);
+        *q8 = plan.share_input(norm, GGML_CUDA_Q8_BLOCKS, i);
         for (const int j : plan.later_uses(norm, i)) {
-            plan.share_q8(norm, GGML_CUDA_Q8_BLOCKS, j);
+            plan.share_input(norm, GGML_CUDA_Q8_BLOCKS, j);
         }
     }
 }

@@ -72,7 +72,7 @@ def emulator(cpu_build, preload, tmp_path):
     [
         (Selection("FWHT_SIGNS", "small=1"), "PLANNED", 2),  # a width of 256
         (Selection("PREP_ACTIVATIONS"), "Q8", 6),  # nine columns, F16 weights, or no node in front
-        (Selection("GDN_STEP"), "PLANNED", 1),  # nine sequences
+        (Selection("GDN_STEP"), "PLANNED", 1),  # 65 columns
         (Selection("QKV_STORE"), "PLANNED", 1),  # 20 rotated values
     ],
     ids=["fwht", "prep", "gdn", "qkv"],

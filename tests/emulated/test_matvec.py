@@ -12,26 +12,10 @@ from harness.execute import arms
 from harness.models import synth
 from harness.source.series import Selection
 
-from . import library
-from .test_decode_kernels import Emulator
-
 # The CPU rounds activations in other blocks, which moves logits by about 0.02. One wrong sign moves them by 0.05.
 QUANTIZATION = 0.035
-
-
-@pytest.fixture(scope="module")
-def preload(cpu_build, tmp_path_factory):
-    return library.build(cpu_build, tmp_path_factory.mktemp("emulated"), 32, library.MATVEC)
-
-
-@pytest.fixture
-def emulate(cpu_build, preload, tmp_path):
-    def with_variables(**variables):
-        log = tmp_path / "launches"
-        variables |= {"LD_PRELOAD": str(preload), "EMULATED_LAUNCHES": str(log)}
-        return Emulator(arms.Arm(arms.PATCHED, cpu_build, variables), 32, log)
-
-    return with_variables
+# As on a card that has no other kernel for 8 columns.
+ALONE = {"GGML_CUDA_GEMM_STEP_LEGACY": "1"}
 
 
 def run_cases(emulator, op):
@@ -40,23 +24,23 @@ def run_cases(emulator, op):
     return outcome.cases
 
 
-@pytest.mark.parametrize("portable", ["0", "1"], ids=["163 KiB", "99 KiB"])
+@pytest.mark.parametrize("portable", [{}, {"GGML_CUDA_PORTABLE": "1"}], ids=["227 KiB", "99 KiB"])
 def test_every_format_agrees_with_the_cpu(emulate, portable):
-    emulator = emulate(GGML_CUDA_PORTABLE=portable)
+    emulator = emulate(**ALONE, **portable)
     assert run_cases(emulator, "MATVEC") == emulator.count("PLANNED") > 0
     assert (emulator.count("MUL_MAT"), emulator.count("RMS_NORM"), emulator.count("ADD")) == (0, 0, 0)
 
 
 @pytest.mark.parametrize(("columns", "left"), [("[1-4]", False), ("[5-8]", True)])
 def test_many_columns_are_left_to_the_few_row_mmq(emulate, columns, left):
-    emulator, chosen = emulate(EMULATED_MMQ_FEW="1"), Selection("MATVEC", f"type=q4_K,.*n={columns},.*small=1")
+    emulator, chosen = emulate(**ALONE, EMULATED_MMQ_FEW="1"), Selection("MATVEC", f"type=q4_K,.*n={columns},.*small=1")
     outcome = backend_ops.judge(emulator.run(backend_ops.command(emulator.arm, chosen)))
     assert outcome.cases and not outcome.problems
     assert emulator.count("MUL_MAT") == (outcome.cases if left else 0)
 
 
 def test_siblings_of_any_formats_share_a_launch(emulate):
-    emulator = emulate()
+    emulator = emulate(**ALONE)
     cases = run_cases(emulator, "MATVEC_SIBLINGS")
     launches = [graph.count("PLANNED") for graph in emulator.graphs()]
     assert launches.count(1) == 15  # one column of each format, with its norm or bias

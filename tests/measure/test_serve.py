@@ -63,7 +63,7 @@ def test_a_rate_counts_the_tokens_of_all_slots_and_drops_the_first_request(rig, 
     (row,) = suites.load("serve").rows
     monkeypatch.setattr(time, "perf_counter_ns", itertools.accumulate([0, 9999, 0, 240, 0, 480]).__next__)
     programs = Programs(arms.patched(rig.build()), 60)
-    assert programs.time_model(rig.folder, [row.test]) == [[10, 20]]
+    assert [[each.ns for each in rounds] for rounds in programs.time_server(rig.folder, [row.test])] == [[10, 20]]
 
 
 def test_a_build_with_no_server_is_refused(rig, bench):

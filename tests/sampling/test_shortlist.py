@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import pytest
 
-from harness.check import plan, serving
+from harness.check import plan, serving, soak
 from harness.execute import arms, server
 from harness.models import shapes, synth
 
@@ -41,6 +41,8 @@ def test_requests_of_all_kinds_that_share_batches_get_what_they_get_alone_on_the
     [
         ({}, False),
         ({"ignore_eos": True, "repeat_penalty": 1.2, "typical_p": 0.9, "min_keep": 3, "dynatemp_range": 0.5}, False),
+        ({"n_probs": 5}, False),
+        ({"n_probs": 200}, True),
         ({"grammar": "root ::= .+"}, False),
         ({"grammar": "root ::= [0-9]+"}, True),
         ({"logit_bias": [[600, 1.0]]}, True),
@@ -52,6 +54,12 @@ def test_only_a_request_that_needs_whole_rows_fetches_them(cpu_build, tmp_path, 
         (answer,) = shown.complete({"prompt": [300], "seed": 1, "top_k": 20} | FIXED | fields)
     assert len(answer["tokens"]) == 8
     assert (b"fetched a whole row" in (tmp_path / "log").read_bytes()) == fetches
+
+
+def test_mixed_and_cancelled_requests_all_succeed(cpu_build):
+    checks = plan.load()
+    outcome = soak.run(replace(checks.soak, requests=400), checks.requests, arms.patched(cpu_build))
+    assert (outcome.cases, outcome.problems) == (400, [])
 
 
 def test_the_comparison_finds_other_tokens_and_other_probabilities():

@@ -4,6 +4,7 @@
 // partial results, always in the same order. No block waits for another, so they need not be resident together.
 
 #include "fattn-split-args.cuh"
+#include "ggml-cuda/device/counters.cuh"
 
 // The tree in which the splits of a tile of query heads are merged.
 struct fattn_merge {
@@ -13,26 +14,6 @@ struct fattn_merge {
 };
 
 #ifdef AMPERE_MMA_AVAILABLE
-
-// Whether this block is the last of n to arrive. That one sees what the others wrote before, and leaves the counter at zero.
-static __device__ __forceinline__ bool fattn_arrives_last(unsigned * counter, const unsigned n) {
-    bool last = false;
-
-    __syncthreads();
-    if (threadIdx.x == 0) {
-#if defined(__NVCC__) && CUDART_VERSION >= 12080
-        last = __nv_atomic_fetch_add(counter, 1u, __NV_ATOMIC_ACQ_REL, __NV_THREAD_SCOPE_DEVICE) == n - 1;
-#else
-        __threadfence();
-        last = atomicAdd(counter, 1u) == n - 1;
-        __threadfence();
-#endif // defined(__NVCC__) && CUDART_VERSION >= 12080
-        if (last) {
-            *counter = 0;
-        }
-    }
-    return __syncthreads_or(last);
-}
 
 // Merges n_parts parts of each head, which lie as [part][head], into the result, or else into one part for each head.
 template <int d, typename Part>
@@ -132,7 +113,7 @@ static __global__ void fattn_split_long(const fattn_args args, const fattn_merge
 
         node   /= merge.fan_in;
         n_parts = min(merge.fan_in, n_nodes - node*merge.fan_in);
-        if (!fattn_arrives_last(counters + node, n_parts)) {
+        if (!ggml_cuda_block_arrives_last(counters + node, n_parts)) {
             return;
         }
 
@@ -154,11 +135,6 @@ static __global__ void fattn_split_long(const fattn_args args, const fattn_merge
     GGML_UNUSED_VARS(args, merge);
     NO_DEVICE_CODE;
 #endif // AMPERE_MMA_AVAILABLE
-}
-
-// No launch that merges has more blocks.
-static int fattn_long_max_counters(const int n_sm) {
-    return 2*n_sm;
 }
 
 template <ggml_type type, int d>

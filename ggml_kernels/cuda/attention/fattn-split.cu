@@ -78,9 +78,9 @@ static void fattn_split_launch(ggml_backend_cuda_context & ctx, const fattn_args
     ggml_cuda_pool_alloc<float4> partials(ctx.pool());
     unsigned *                   counters = nullptr;
     if (shape.grid.n_splits > 1) {
-        GGML_ASSERT(shape.grid.blocks() <= fattn_long_max_counters(device.nsm));
+        GGML_ASSERT(shape.grid.blocks() <= GGML_CUDA_COUNTERS_PER_SM*device.nsm);
         partials.alloc(shape.nbytes_partials()/sizeof(float4));
-        counters = ggml_cuda_fattn_counters(ctx, fattn_long_max_counters(device.nsm));
+        counters = ggml_cuda_counters(ctx);
     }
     shape.launch(args, partials.get(), counters, ctx.stream());
 }

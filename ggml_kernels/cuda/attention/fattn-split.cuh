@@ -1,6 +1,5 @@
 #pragma once
 
-#include "fattn-split-counters.cuh"
 #include "ggml-cuda/plan/plan.cuh"
 
 // FLASH_ATTN_EXT of a decode step, in one launch.

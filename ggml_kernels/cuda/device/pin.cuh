@@ -8,6 +8,8 @@ static __device__ __forceinline__ void ggml_cuda_pin([[maybe_unused]] T & x) {
 #ifdef GGML_CUDA_USE_PDL
     if constexpr (std::is_same_v<T, float>) {
         asm volatile("" : "+f"(x));
+    } else if constexpr (std::is_pointer_v<T>) {
+        asm volatile("" : "+l"(x));
     } else {
         asm volatile("" : "+r"(x));
     }

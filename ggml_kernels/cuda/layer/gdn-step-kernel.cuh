@@ -1,8 +1,9 @@
 #pragma once
 
-// One token of each sequence through a gated delta net layer, with its two states updated where they lie in the cache.
+// A few tokens of each sequence through a gated delta net layer, with its two states updated where they lie in the cache.
+// A column is one token of one sequence.
 //
-// A sequence may continue from the cell that another one is about to overwrite. So one thread handles the same values of all
+// A sequence may continue from the cell that another one is about to overwrite. So one block handles the same values of all
 // the sequences, and loads them all before it stores any.
 
 #include "ggml-cuda/common.cuh"
@@ -11,35 +12,38 @@
 
 static constexpr int GDN_STEP_HEAD     = 4*WARP_SIZE; // a row of the state is one float4 a lane
 static constexpr int GDN_STEP_TAPS     = 4;
-static constexpr int GDN_STEP_MAX_SEQS = 8;
-static constexpr int GDN_STEP_THREADS  = 256;
+static constexpr int GDN_STEP_WARPS    = 8;
+static constexpr int GDN_STEP_THREADS  = GDN_STEP_WARPS*WARP_SIZE;
+static constexpr int GDN_STEP_MAX_OWN  = 8; // the columns or sequences of a thread
+static constexpr int GDN_STEP_MAX_COLS = GDN_STEP_WARPS*GDN_STEP_MAX_OWN;
 
-// A sequence reads cell ids[s] and writes cell first + s.
+// A sequence reads cell ids[s] and writes cell first + s. Snapshot k is the state k tokens before the last.
 struct gdn_step_cache {
     float *         data;
     const int32_t * ids;
     int64_t         stride;
+    int64_t         stride_snapshot;
     int             first;
 
-    __device__ __forceinline__ float * own(const int s) const {
-        return data + (first + s)*stride;
+    __device__ __forceinline__ float * own(const int s, const int snapshot = 0) const {
+        return data + (first + s)*stride + snapshot*stride_snapshot;
     }
 
-    // Calls load(s, cell) for each sequence. The two cells are nearly always the same, so the first try does not wait for ids.
-    template <int max_seqs, typename F>
-    __device__ __forceinline__ void gather(const int n_seqs, const F & load) const {
-        int id[max_seqs];
+    // Calls load(k, cell) for each k under count, with the cell of sequence(k). It is nearly always its own, so the first try does not wait for ids.
+    template <int most, typename S, typename F>
+    __device__ __forceinline__ void gather(const int count, const S & sequence, const F & load) const {
+        int id[most];
 #pragma unroll
-        for (int s = 0; s < max_seqs; ++s) {
-            if (s < n_seqs) {
-                id[s] = ids[s];
-                load(s, own(s));
+        for (int k = 0; k < most; ++k) {
+            if (k < count) {
+                id[k] = ids[sequence(k)];
+                load(k, own(sequence(k)));
             }
         }
 #pragma unroll
-        for (int s = 0; s < max_seqs; ++s) {
-            if (s < n_seqs && id[s] != first + s) {
-                load(s, data + id[s]*stride);
+        for (int k = 0; k < most; ++k) {
+            if (k < count && id[k] != first + sequence(k)) {
+                load(k, data + id[k]*stride);
             }
         }
     }
@@ -56,10 +60,16 @@ struct gdn_step_gate {
 };
 
 struct gdn_step_args {
-    int n_seqs;
-    int k_heads;
-    int v_heads;
-    int channels; // q, k and v
+    int   n_seqs;
+    uint3 n_tokens;    // of each sequence; fastdiv
+    int   n_snapshots; // at least the last state
+    int   k_heads;
+    int   v_heads;
+    int   channels;    // q, k and v
+
+    // The warps of a block that share out the columns, or the sequences, are 2 to the power of these.
+    int log_conv_warps;
+    int log_state_warps;
 
     const float *  qkv;
     int64_t        stride_qkv;
@@ -71,16 +81,18 @@ struct gdn_step_args {
     const float * dt_bias;
     const float * a;
 
-    float * mixed; // between the kernels, for each sequence: q, k and v, then the decay and the beta of each head
+    float * mixed; // between the kernels, for each column: q, k and v, then the decay and the beta of each head
 
     float          eps[2];   // of the norms of q and k
     float          scale[2];
     gdn_step_cache state;
     float *        dst;
 
-    __host__ __device__ __forceinline__ int stride_mixed() const {
-        return channels + GGML_PAD(2*v_heads, 4);
-    }
+    __host__ __device__ __forceinline__ int ncols()        const { return n_seqs*n_tokens.z; }
+    __host__ __device__ __forceinline__ int stride_mixed() const { return channels + GGML_PAD(2*v_heads, 4); }
+    __host__ __device__ __forceinline__ int conv_blocks()  const { return ((channels << log_conv_warps) + GDN_STEP_THREADS - 1)/GDN_STEP_THREADS; }
+
+    __host__ __device__ __forceinline__ bool projects() const { return alpha.weights || beta.weights; }
 };
 
 // The first kernel lets the second start only after its own wait. The blocks of the second then find empty SMs and spread over them,
@@ -94,9 +106,18 @@ static __device__ __forceinline__ void gdn_step_wait(const gdn_step_args & args)
     ggml_cuda_pdl_lc();
 }
 
-template <int max_seqs>
-static __device__ __forceinline__ void gdn_step_convolve(const gdn_step_args & args, const int c) {
+// A thread has one channel of its columns.
+template <int most>
+static __device__ __forceinline__ void gdn_step_convolve(const gdn_step_args & args) {
     constexpr int kept = GDN_STEP_TAPS - 1;
+
+    const int warp    = threadIdx.x/WARP_SIZE;
+    const int channel = ((blockIdx.x*GDN_STEP_WARPS + warp) >> args.log_conv_warps)*WARP_SIZE + threadIdx.x % WARP_SIZE;
+    const int c       = min(channel, args.channels - 1);
+    const int first   = (warp & ((1 << args.log_conv_warps) - 1))*most;
+    const int count   = channel == c ? args.ncols() - first : 0;
+
+    const auto place = [&](const int k) { return fast_div_modulo(first + k, args.n_tokens); }; // the sequence and the token
 
     ggml_cuda_prefetch_l2(args.taps + c*GDN_STEP_TAPS);
     ggml_cuda_prefetch_l2(args.conv.own(0) + c*kept);
@@ -104,26 +125,38 @@ static __device__ __forceinline__ void gdn_step_convolve(const gdn_step_args & a
 
     const float4 taps = vec4_load(args.taps + c*GDN_STEP_TAPS);
 
-    float4 window[max_seqs];
+    float window[most][GDN_STEP_TAPS] = {};
 #pragma unroll
-    for (int s = 0; s < max_seqs; ++s) {
-        window[s].w = s < args.n_seqs ? args.qkv[s*args.stride_qkv + c] : 0.0f;
+    for (int i = 0; i < most*GDN_STEP_TAPS; ++i) {
+        if (const int k = i/GDN_STEP_TAPS, back = kept - i % GDN_STEP_TAPS; k < count && back <= (int) place(k).y) {
+            window[k][kept - back] = args.qkv[(first + k - back)*args.stride_qkv + c];
+        }
     }
-    args.conv.gather<max_seqs>(args.n_seqs, [&](const int s, const float * cell) {
-        window[s].x = cell[c*kept + 0];
-        window[s].y = cell[c*kept + 1];
-        window[s].z = cell[c*kept + 2];
+    args.conv.gather<most>(count, [&](const int k) { return (int) place(k).x; }, [&](const int k, const float * cell) {
+#pragma unroll
+        for (int tap = 0; tap < kept; ++tap) {
+            if (const int at = place(k).y + tap; at < kept) {
+                window[k][tap] = cell[c*kept + at];
+            }
+        }
     });
+    if (args.log_conv_warps > 0) {
+        __syncthreads();
+    }
 
 #pragma unroll
-    for (int s = 0; s < max_seqs; ++s) {
-        if (s < args.n_seqs) {
-            args.mixed[s*args.stride_mixed() + c] = ggml_cuda_op_silu_single(vec4_dot(window[s], taps));
+    for (int k = 0; k < most; ++k) {
+        if (k >= count) {
+            break;
+        }
+        const float (&w)[GDN_STEP_TAPS] = window[k];
+        args.mixed[(first + k)*args.stride_mixed() + c] = ggml_cuda_op_silu_single(vec4_dot(make_float4(w[0], w[1], w[2], w[3]), taps));
 
-            float * cell = args.conv.own(s);
-            cell[c*kept + 0] = window[s].y;
-            cell[c*kept + 1] = window[s].z;
-            cell[c*kept + 2] = window[s].w;
+        if (const int snapshot = args.n_tokens.z - 1 - place(k).y; snapshot < args.n_snapshots) {
+            float * cell = args.conv.own(place(k).x, snapshot);
+            cell[c*kept + 0] = w[1];
+            cell[c*kept + 1] = w[2];
+            cell[c*kept + 2] = w[3];
         }
     }
 }
@@ -146,10 +179,12 @@ static __device__ __forceinline__ float gdn_step_dot(const T * w, const float * 
     return sum;
 }
 
-// One gate of one head of one sequence, by a whole block.
-static __device__ __forceinline__ void gdn_step_gates(const gdn_step_args & args, const int index) {
-    __shared__ float sums[GDN_STEP_THREADS/WARP_SIZE];
+// One gate of one head of one column: by a whole block if any has a projection, and else by a thread.
+static __device__ __forceinline__ void gdn_step_gates(const gdn_step_args & args, const int block) {
+    __shared__ float sums[GDN_STEP_WARPS];
 
+    const int  index   = args.projects() ? block : min(block*GDN_STEP_THREADS + (int) threadIdx.x, 2*args.v_heads*args.ncols() - 1);
+    const bool writes  = args.projects() ? threadIdx.x == 0 : index == (int) (block*GDN_STEP_THREADS + threadIdx.x);
     const int  s       = index / (2*args.v_heads);
     const int  slot    = index % (2*args.v_heads);
     const bool is_beta = slot >= args.v_heads;
@@ -169,20 +204,22 @@ static __device__ __forceinline__ void gdn_step_gates(const gdn_step_args & args
     const float dt_bias = args.dt_bias[head];
     const float a       = args.a[head];
 
-    float value = !gate.weights              ? (threadIdx.x == 0 ? x[head] : 0.0f) :
+    float value = !gate.weights              ? (writes ? x[head] : 0.0f) :
                   gate.type == GGML_TYPE_F32 ? gdn_step_dot((const float *) w, x, gate.ne0) : gdn_step_dot((const nv_bfloat16 *) w, x, gate.ne0);
 
-    value = warp_reduce_sum<WARP_SIZE>(value);
-    if (threadIdx.x % WARP_SIZE == 0) {
-        sums[threadIdx.x / WARP_SIZE] = value;
-    }
-    __syncthreads();
-    if (threadIdx.x != 0) {
-        return;
-    }
+    if (args.projects()) {
+        value = warp_reduce_sum<WARP_SIZE>(value);
+        if (threadIdx.x % WARP_SIZE == 0) {
+            sums[threadIdx.x / WARP_SIZE] = value;
+        }
+        __syncthreads();
 #pragma unroll
-    for (int i = 1; i < GDN_STEP_THREADS/WARP_SIZE; ++i) {
-        value += sums[i];
+        for (int i = 1; i < GDN_STEP_WARPS; ++i) {
+            value += sums[i];
+        }
+    }
+    if (!writes) {
+        return;
     }
 
     const float dt = value + dt_bias;
@@ -190,22 +227,20 @@ static __device__ __forceinline__ void gdn_step_gates(const gdn_step_args & args
         is_beta ? 1.0f / (1.0f + expf(-value)) : expf(a * (dt > 20.0f ? dt : log1pf(expf(dt))));
 }
 
-// The first blocks do the convolution, one channel a thread. The rest do the gates.
-template <int max_seqs>
+// The first blocks do the convolution. The rest do the gates.
+template <int most>
 __launch_bounds__(GDN_STEP_THREADS)
 static __global__ void gdn_step_conv(const gdn_step_args args) {
-    const int conv_blocks = (args.channels + GDN_STEP_THREADS - 1) / GDN_STEP_THREADS;
-
-    if ((int) blockIdx.x >= conv_blocks) {
-        gdn_step_gates(args, blockIdx.x - conv_blocks);
-    } else if (const int c = blockIdx.x*GDN_STEP_THREADS + threadIdx.x; c < args.channels) {
-        gdn_step_convolve<max_seqs>(args, c);
+    if ((int) blockIdx.x >= args.conv_blocks()) {
+        gdn_step_gates(args, blockIdx.x - args.conv_blocks());
+    } else {
+        gdn_step_convolve<most>(args);
     }
 }
 
 // The rows of the state that 32 threads update: as many as keep it within 32 registers.
 static constexpr __host__ __device__ int gdn_step_rows(const int max_seqs) {
-    return max_seqs <= 2 ? 4 : GDN_STEP_MAX_SEQS/max_seqs;
+    return max_seqs <= 2 ? 4 : GDN_STEP_MAX_OWN/max_seqs;
 }
 
 // The delta rule. Row r of a head's state, with q and k normalized:
@@ -217,7 +252,10 @@ static __global__ void gdn_step_state(const gdn_step_args args) {
     constexpr int rows = gdn_step_rows(max_seqs);
 
     const int lane   = threadIdx.x % WARP_SIZE;
-    const int row    = (blockIdx.x*GDN_STEP_THREADS + threadIdx.x) / WARP_SIZE * rows;
+    const int warp   = blockIdx.x*GDN_STEP_WARPS + threadIdx.x/WARP_SIZE;
+    const int first  = (warp & ((1 << args.log_state_warps) - 1))*max_seqs;
+    const int count  = args.n_seqs - first;
+    const int row    = (warp >> args.log_state_warps)*rows;
     const int head   = row / GDN_STEP_HEAD;
     const int k_head = head % args.k_heads;
     const int offset = row*GDN_STEP_HEAD + 4*lane;
@@ -226,20 +264,26 @@ static __global__ void gdn_step_state(const gdn_step_args args) {
 
     // See gdn_step_wait for why this may come first.
     float4 state[max_seqs][rows];
-    args.state.gather<max_seqs>(args.n_seqs, [&](const int s, const float * cell) {
+    args.state.gather<max_seqs>(count, [&](const int s) { return first + s; }, [&](const int s, const float * cell) {
 #pragma unroll
         for (int r = 0; r < rows; ++r) {
             state[s][r] = vec4_load(cell + offset + r*GDN_STEP_HEAD);
         }
     });
+    if (args.log_state_warps > 0) {
+        __syncthreads();
+    }
     ggml_cuda_pdl_sync();
+    if (count <= 0) {
+        return;
+    }
 
     struct token {
         float4 q, k;
         float  v[rows], decay, beta;
     };
-    const auto load_token = [&](const int s) {
-        const float * mixed = args.mixed + s*args.stride_mixed();
+    const auto load_token = [&](const int s, const int i) {
+        const float * mixed = args.mixed + ((first + s)*args.n_tokens.z + i)*args.stride_mixed();
 
         token t;
         t.q     = vec4_load(mixed + k_head*GDN_STEP_HEAD + 4*lane);
@@ -252,38 +296,45 @@ static __global__ void gdn_step_state(const gdn_step_args args) {
         }
         return t;
     };
-    token next = load_token(0);
+    token next = load_token(0, 0);
 
     const auto dot = [](const float4 a, const float4 b) { return warp_reduce_sum<WARP_SIZE>(vec4_dot(a, b)); };
 
+#pragma unroll 1
+    for (int i = 0, snapshot = args.n_tokens.z - 1; snapshot >= 0; ++i, --snapshot) {
 #pragma unroll
-    for (int s = 0; s < max_seqs; ++s) {
-        if (s >= args.n_seqs) {
-            break;
-        }
-        const token t = next;
-        if (s + 1 < max_seqs && s + 1 < args.n_seqs) {
-            next = load_token(s + 1);
-        }
+        for (int s = 0; s < max_seqs; ++s) {
+            if (s >= count) {
+                break;
+            }
+            const token t = next;
+            if (const bool more = s + 1 < max_seqs && s + 1 < count; more || snapshot > 0) {
+                next = load_token(more ? s + 1 : 0, more ? i : i + 1);
+            }
 
-        const float q_scale = args.scale[0] * rsqrtf(dot(t.q, t.q) * (1.0f/GDN_STEP_HEAD) + args.eps[0]) * rsqrtf(GDN_STEP_HEAD);
-        const float k_scale = args.scale[1] * rsqrtf(dot(t.k, t.k) * (1.0f/GDN_STEP_HEAD) + args.eps[1]);
-        const float kq      = dot(t.k, t.q);
+            const float q_scale = args.scale[0] * rsqrtf(dot(t.q, t.q) * (1.0f/GDN_STEP_HEAD) + args.eps[0]) * rsqrtf(GDN_STEP_HEAD);
+            const float k_scale = args.scale[1] * rsqrtf(dot(t.k, t.k) * (1.0f/GDN_STEP_HEAD) + args.eps[1]);
+            const float kq      = dot(t.k, t.q);
 
-        float row_k[rows];
-        float row_q[rows];
+            float row_k[rows];
+            float row_q[rows];
 #pragma unroll
-        for (int r = 0; r < rows; ++r) {
-            row_k[r] = dot(state[s][r], t.k);
-            row_q[r] = dot(state[s][r], t.q);
-        }
+            for (int r = 0; r < rows; ++r) {
+                row_k[r] = dot(state[s][r], t.k);
+                row_q[r] = dot(state[s][r], t.q);
+            }
 
 #pragma unroll
-        for (int r = 0; r < rows; ++r) {
-            const float step = t.beta * (t.v[r] - t.decay*row_k[r]*k_scale) * k_scale;
-            *(float4 *) (args.state.own(s) + offset + r*GDN_STEP_HEAD) = vec4_fma(t.k, vec4_of(step), vec4_mul(state[s][r], t.decay));
-            if (lane == r) {
-                args.dst[s*args.v_heads*GDN_STEP_HEAD + row + r] = (t.decay*row_q[r] + step*kq) * q_scale;
+            for (int r = 0; r < rows; ++r) {
+                const float step = t.beta * (t.v[r] - t.decay*row_k[r]*k_scale) * k_scale;
+
+                state[s][r] = vec4_fma(t.k, vec4_of(step), vec4_mul(state[s][r], t.decay));
+                if (snapshot < args.n_snapshots) {
+                    *(float4 *) (args.state.own(first + s, snapshot) + offset + r*GDN_STEP_HEAD) = state[s][r];
+                }
+                if (lane == r) {
+                    args.dst[((first + s)*args.n_tokens.z + i)*args.v_heads*GDN_STEP_HEAD + row + r] = (t.decay*row_q[r] + step*kq) * q_scale;
+                }
             }
         }
     }

@@ -8,7 +8,7 @@
 // The mat-vec waits for this kernel, so it is laid out for latency: four results a thread, and one barrier.
 
 #include "ggml-cuda/device/pin.cuh"
-#include "ggml-cuda/quant/q8-input.cuh"
+#include "ggml-cuda/quant/columns.cuh"
 #include "ggml-cuda/device/vec4.cuh"
 
 static constexpr int PREP_WARPS   = 8;
@@ -62,9 +62,9 @@ struct prep_args {
 
     bool constant_vectors; // weight and signs
 
-    float *              value; // or nullptr
-    float *              input; // or nullptr
-    ggml_cuda_q8_columns q8;
+    float *           value; // or nullptr
+    float *           input; // or nullptr
+    ggml_cuda_columns columns;
 };
 
 // This thread's share of the sum of squares of a column, with batch loads in flight.
@@ -213,7 +213,7 @@ static __global__ void prep_activations(const prep_args args) {
     const float scale = args.norm == PREP_NORM_ROW ? rsqrtf(sum/args.ne0 + args.eps) : 1.0f;
 
     v = in_column ? vec4_mul(v, scale) : vec4_of(0.0f);
-    ggml_cuda_q8_store(v, args.q8, col, i);
+    ggml_cuda_columns_store(v, args.columns, col, i);
 
     if (args.input && in_column) {
         *(float4 *) (args.input + (int64_t) col*args.ne0 + i) = v;

@@ -34,9 +34,9 @@ struct prep_residual_args {
 
     bool constant_vectors; // the weights
 
-    float *              sum;   // or nullptr
-    float *              input; // or nullptr
-    ggml_cuda_q8_columns q8;
+    float *           sum;   // or nullptr
+    float *           input; // or nullptr
+    ggml_cuda_columns columns;
 };
 
 // The scale of an RMS norm, from each thread's share of the squares.
@@ -124,7 +124,7 @@ static __global__ void prep_activations_residual(const prep_residual_args args) 
     const float  scale = prep_norm_scale(share, squares[1], args.ne0, args.eps);
     const float4 v     = i < args.ne0 ? vec4_mul(vec4_mul(own, scale), weight) : vec4_of(0.0f);
 
-    ggml_cuda_q8_store(v, args.q8, blockIdx.y, i);
+    ggml_cuda_columns_store(v, args.columns, blockIdx.y, i);
     if (args.input && i < args.ne0) {
         *(float4 *) (args.input + at) = v;
     }

@@ -205,9 +205,9 @@ static bool prep_claim(ggml_cuda_plan & plan, const int i, const ggml_tensor * y
     args.scale            = 1.0f / sqrtf(n);
     args.constant_vectors = (!chain.weight || ggml_cuda_is_constant(chain.weight)) && (!chain.signs || ggml_cuda_is_constant(chain.signs));
 
-    // Mat-vecs that are in the plan have asked for a layout and need nothing else. mul_mat_vec_q is offered its blocks beside the floats.
-    const int            position = plan.find(chain.input, i);
-    ggml_cuda_q8_input * asked    = plan.find_q8(y);
+    // Products that are in the plan have asked for a layout and need nothing else. mul_mat_vec_q is offered its blocks beside the floats.
+    const int                position = plan.find(chain.input, i);
+    ggml_cuda_shared_input * asked    = plan.find_input(y);
     if (asked && !plan.unchanged(y, position, asked->first)) {
         return false;
     }
@@ -226,13 +226,13 @@ static bool prep_claim(ggml_cuda_plan & plan, const int i, const ggml_tensor * y
         args.value = floats(chain.value);
     }
 
-    const auto q8 = std::make_shared<ggml_cuda_q8_input *>(asked);
+    const auto copy = std::make_shared<ggml_cuda_shared_input *>(asked);
     const dim3 blocks((args.ne0 + PREP_TILE - 1) / PREP_TILE, ggml_nrows(y));
 
     const auto launch_of = [&](const auto kernel, auto kernel_args) {
         return [=](ggml_backend_cuda_context & ctx) mutable {
-            kernel_args.q8 = (*q8)->columns;
-            (*q8)->ready   = true;
+            kernel_args.columns = (*copy)->columns;
+            (*copy)->ready   = true;
             ggml_cuda_share_sm(kernel);
             ggml_cuda_kernel_launch(kernel, {blocks, dim3(PREP_THREADS), 0, ctx.stream()}, kernel_args);
         };
@@ -259,18 +259,18 @@ static bool prep_claim(ggml_cuda_plan & plan, const int i, const ggml_tensor * y
     }
 
     if (!asked) {
-        *q8 = plan.share_q8(y, GGML_CUDA_Q8_BLOCKS, position);
+        *copy = plan.share_input(y, GGML_CUDA_Q8_BLOCKS, position);
 
         // The blocks are on offer until the last reader, unless something changes the floats first.
         std::vector<int> uses = plan.later_uses(y, i);
         uses.insert(uses.begin(), i);
         for (const int j : uses) {
-            if (plan.unchanged(y, (*q8)->last, j)) {
-                (*q8)->last = j;
+            if (plan.unchanged(y, (*copy)->last, j)) {
+                (*copy)->last = j;
             }
         }
     }
-    (*q8)->first = position;
+    (*copy)->first = position;
     return true;
 }
 
@@ -285,8 +285,9 @@ static void prep_match(ggml_cuda_plan & plan, const int i) {
         return;
     }
     const ggml_tensor * y = mul_mat->src[1];
-    if (ggml_nrows(y) > MMVQ_MAX_BATCH_SIZE || !plan.is_free(plan.find(ggml_cuda_skip_reshapes(y), i)) ||
-            !(plan.find_q8(y) || ggml_cuda_should_use_mmvq(mul_mat->src[0]->type, plan.device().cc, y->ne[1]))) {
+
+    const bool for_mmvq = ggml_nrows(y) <= MMVQ_MAX_BATCH_SIZE && ggml_cuda_should_use_mmvq(mul_mat->src[0]->type, plan.device().cc, y->ne[1]);
+    if (!plan.is_free(plan.find(ggml_cuda_skip_reshapes(y), i)) || !(for_mmvq || plan.find_input(y))) {
         return;
     }
 

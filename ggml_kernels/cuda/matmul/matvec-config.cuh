@@ -24,32 +24,26 @@ static int matvec_shared_budget(const ggml_cuda_features & device) {
 
 // Whether a block has room to quantize a column of this many values.
 static bool matvec_can_quantize(const int64_t ne0, const ggml_cuda_features & device) {
-    return ggml_cuda_q8_columns(GGML_CUDA_Q8_PLANAR, ne0).stride <= matvec_shared_budget(device)/3;
+    return ggml_cuda_columns(GGML_CUDA_Q8_PLANAR, ne0, 1).stride <= matvec_shared_budget(device)/3;
 }
 
 static int matvec_ceil_div(const int a, const int b) {
     return (a + b - 1) / b;
 }
 
-static int matvec_row_bytes(const matvec_matrix & m, const int ne0) {
-    const quant_layout format = quant_layout_of((ggml_type) m.type);
-    return ne0/format.block_weights*format.block_bytes;
-}
-
 static matvec_stage matvec_stage_of(const matvec_matrix & m, const int ncols) {
-    const quant_layout format = quant_layout_of((ggml_type) m.type);
-    return {matvec_row_bytes(m, MATVEC_CHUNK), quant_alignment(m.aligned ? format.load_bytes : format.block_bytes), ncols == 1};
+    return {quant_layout_of((ggml_type) m.type).staged_row(m.aligned), ncols == 1};
 }
 
 // Shares the SMs out among the matrices. Returns the number of blocks.
 static int matvec_configure_blocks(matvec_args & args, const int nsm) {
-    const int n = args.gated ? 1 : args.n_matrices;
+    const int n = args.gated || args.routing.ids ? 1 : args.n_matrices;
 
     // Siblings are small, so a block's time follows its turns, and their work as much as their bytes.
     int        shares[MATVEC_MAX_MATRICES] = {n == 1 ? nsm : 1, 1, 1, 1};
     const auto time = [&](const int i) {
         const matvec_matrix & m = args.matrices[i];
-        return (int64_t) GGML_PAD(matvec_ceil_div(m.rows, shares[i]), 2*MATVEC_TILE_ROWS)*(matvec_row_bytes(m, MATVEC_CHUNK) + MATVEC_CHUNK/2);
+        return (int64_t) GGML_PAD(matvec_ceil_div(m.rows, shares[i]), 2*MATVEC_TILE_ROWS)*(quant_layout_of((ggml_type) m.type).row_bytes(QUANT_CHUNK) + QUANT_CHUNK/2);
     };
 
     int64_t times[MATVEC_MAX_MATRICES] = {};
@@ -69,6 +63,9 @@ static int matvec_configure_blocks(matvec_args & args, const int nsm) {
         m.block_rows  = std::max(MATVEC_TILE_ROWS, matvec_ceil_div(m.rows, shares[i]));
         blocks       += matvec_ceil_div(m.rows, m.block_rows);
     }
+    for (int i = n; i < args.n_matrices; ++i) {
+        args.matrices[i].block_rows = args.matrices[0].block_rows;
+    }
     return blocks;
 }
 
@@ -83,7 +80,7 @@ struct matvec_shape {
 
 static matvec_shape matvec_shape_of(const matvec_args & args, const int block_rows, const int stage_rows, const int max_sums_bytes, const int max_warps, const int steps) {
     matvec_shape shape;
-    shape.k_warps   = matvec_ceil_div(matvec_ceil_div(args.ne0, MATVEC_CHUNK), steps);
+    shape.k_warps   = matvec_ceil_div(matvec_ceil_div(args.ne0, QUANT_CHUNK), steps);
     shape.row_warps = std::min(max_warps/(shape.k_warps << args.gated), matvec_ceil_div(block_rows, stage_rows));
     if (shape.row_warps == 0) {
         return {};
@@ -115,14 +112,9 @@ static int matvec_configure_block(matvec_args & args, const matvec_shape & shape
     return args.activations_offset + (args.ncols > 1 ? warps*GGML_PAD(args.ncols, 2)*4*sizeof(matvec_staged_slice) : args.floats.x ? args.y.stride : 0);
 }
 
-struct matvec_weights {
-    const char * x;
-    size_t       nbytes;
-};
-
-static void matvec_configure_lookahead(matvec_args & args, const std::vector<matvec_weights> & next, const size_t l2_bytes, const int blocks, const bool rings_hold_all) {
+static void matvec_configure_lookahead(matvec_args & args, const std::vector<ggml_cuda_weights> & next, const size_t l2_bytes, const int blocks, const bool rings_hold_all) {
     size_t total = 0;
-    for (const matvec_weights & w : next) {
+    for (const ggml_cuda_weights & w : next) {
         total += w.nbytes;
     }
     const size_t early = rings_hold_all ? l2_bytes/MATVEC_EARLY_L2_SHARE : 0;
@@ -135,36 +127,19 @@ static void matvec_configure_lookahead(matvec_args & args, const std::vector<mat
     }
 }
 
-// The range that holds the launch's weights, as far as the device can mark one. Siblings lie near each other in a model's buffer.
-static matvec_weights matvec_window(const matvec_args & args, const ggml_cuda_features & device) {
-    const auto of = [&](const int i) { return matvec_weights{args.matrices[i].x, (size_t) args.matrices[i].rows*args.matrices[i].stride_x}; };
-
-    matvec_weights window = of(0);
-    for (int i = 1; i < args.n_matrices; ++i) {
-        const char * begin = std::min(window.x, of(i).x);
-        const char * end   = std::max(window.x + window.nbytes, of(i).x + of(i).nbytes);
-        if ((size_t) (end - begin) <= device.window_bytes) {
-            window = {begin, (size_t) (end - begin)};
-        } else if (of(i).nbytes > window.nbytes) {
-            window = of(i);
-        }
-    }
-    return {window.x, args.constant_weights ? std::min(window.nbytes, device.window_bytes) : 0};
-}
-
 // Completes args, which has the matrices, the input and its size.
-static ggml_cuda_kernel_launch_params matvec_configure(matvec_args & args, const std::vector<matvec_weights> & next, const ggml_cuda_features & device, cudaStream_t stream) {
+static ggml_cuda_kernel_launch_params matvec_configure(matvec_args & args, const std::vector<ggml_cuda_weights> & next, const ggml_cuda_features & device, cudaStream_t stream) {
     const int blocks = matvec_configure_blocks(args, device.nsm);
-    const int chunks = matvec_ceil_div(args.ne0, MATVEC_CHUNK);
+    const int chunks = matvec_ceil_div(args.ne0, QUANT_CHUNK);
 
     int block_rows  = 0;
     int stage_rows  = 0;
     int stage_bytes = 0;
     for (int i = 0; i < args.n_matrices; ++i) {
         matvec_matrix &       m     = args.matrices[i];
-        const matvec_matrix & other = args.matrices[args.gated ? 1 - i : i];
+        const matvec_matrix & other = args.matrices[i ^ args.gated];
 
-        m.aligned   = quant_alignment((uintptr_t) m.x | (uintptr_t) other.x | m.stride_x) >= quant_alignment(quant_layout_of((ggml_type) m.type).load_bytes);
+        m.aligned   = quant_layout_of((ggml_type) m.type).is_aligned((uintptr_t) m.x | (uintptr_t) other.x | m.stride_x | m.stride_expert);
         block_rows  = std::max(block_rows,  m.block_rows);
         stage_rows  = std::max(stage_rows,  matvec_stage_of(m, args.ncols).rows());
         stage_bytes = std::max(stage_bytes, matvec_stage_of(m, args.ncols).nbytes());

@@ -168,7 +168,7 @@ struct matvec_columns {
     int                   ncols;
 
     // Lane 4*g + t takes slice t of column g.
-    __device__ __forceinline__ void load(const ggml_cuda_q8_columns & y, const int chunk, const uint32_t lane) const {
+    __device__ __forceinline__ void load(const ggml_cuda_columns & y, const int chunk, const uint32_t lane) const {
         ggml_cuda_syncwarp();
         if ((int) lane/4 >= GGML_PAD(ncols, 2)) {
             return;

@@ -42,10 +42,10 @@ struct matvec_epilogue {
             }
         }
         if (const int row = batch + (matvec_thread() >> args.gated); row < role.row_end) {
-            const float * all = is_gate(args) ? args.matrices[1].bias : own.bias;
+            const float * all = is_gate(args) ? args.matrices[role.slot.matrix + 1].bias : own.bias;
 
-            dst  = is_gate(args) ? nullptr : own.dst + row;
-            bias = all ? all + row : nullptr;
+            dst  = is_gate(args) ? nullptr : own.dst + (int64_t) role.slot.index*own.rows + row;
+            bias = all ? all + (int64_t) role.slot.expert*own.stride_bias + row : nullptr;
         }
     }
 

@@ -43,7 +43,7 @@ static __device__ __forceinline__ void matvec_prefetch_norm(const matvec_args & 
 }
 
 // By the whole block. With a norm, each warp also leaves its sum of squares.
-static __device__ __forceinline__ void matvec_quantize_floats(const matvec_args & args, char * column, float * squares) {
+static __device__ __forceinline__ void matvec_quantize_floats(const matvec_args & args, const float * floats, char * column, float * squares) {
     constexpr int at_once = 4; // loads in flight
 
     const int stride = matvec_values::size*matvec_threads();
@@ -53,7 +53,7 @@ static __device__ __forceinline__ void matvec_quantize_floats(const matvec_args 
         float sum = 0.0f;
 #pragma unroll 1
         for (int i = own; i < args.y.padded; i += stride) {
-            const matvec_values x = matvec_values::load(args.floats.x,      i, i < args.ne0, 0.0f);
+            const matvec_values x = matvec_values::load(floats,             i, i < args.ne0, 0.0f);
             const matvec_values w = matvec_values::load(args.floats.weight, i, i < args.ne0 && args.floats.weight, 1.0f);
 
             sum += vec4_dot(x.low, x.low) + vec4_dot(x.high, x.high);
@@ -71,7 +71,7 @@ static __device__ __forceinline__ void matvec_quantize_floats(const matvec_args 
         matvec_values x[at_once];
 #pragma unroll
         for (int k = 0; k < at_once; ++k) {
-            x[k] = matvec_values::load(args.floats.x, i + k*stride, i + k*stride < args.ne0, 0.0f);
+            x[k] = matvec_values::load(floats, i + k*stride, i + k*stride < args.ne0, 0.0f);
         }
 #pragma unroll
         for (int k = 0; k < at_once; ++k) {

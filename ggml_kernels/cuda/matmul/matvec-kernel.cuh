@@ -21,7 +21,7 @@ static __device__ __forceinline__ void matvec_run(const matvec_args & args, cons
     constexpr int tiles = matvec_ring<one_column, format, align>::tiles;
 
     const int t         = lane % 4;
-    const int n_weights = args.ne0 - chunk*MATVEC_CHUNK - t*QUANT_SLICE;
+    const int n_weights = args.ne0 - chunk*QUANT_CHUNK - t*QUANT_SLICE;
     const int own_bytes = t*QUANT_SLICE/format::block_weights*format::block_bytes;
     const int turn_rows = args.row_warps*ring.stage_rows;
     const int row_sums  = args.k_padded << args.gated;
@@ -53,12 +53,14 @@ static __device__ __forceinline__ void matvec_run(const matvec_args & args, cons
 
 // A block whose slices are at multiples of align bytes.
 template <bool one_column, typename format, int align>
-static __device__ __forceinline__ void matvec_rows_of(const matvec_args & args, const matvec_matrix & m, char * shared, uint32_t lane) {
+static __device__ __forceinline__ void matvec_rows_of(const matvec_args & args, const matvec_matrix & m, const matvec_slot & slot, char * shared, uint32_t lane) {
     using ring_t = matvec_ring<one_column, format, align>;
 
-    const matvec_role role(args, m);
+    const matvec_role role(args, m, slot);
 
-    ring_t ring(args, role, role.side ? args.matrices[1].x : m.x, m.stride_x, shared + matvec_warp()*ring_t::stages*ring_t::stage_bytes, lane);
+    const char * x = (role.side ? args.matrices[slot.matrix + 1].x : m.x) + slot.expert*m.stride_expert;
+
+    ring_t ring(args, role, x, m.stride_x, shared + matvec_warp()*ring_t::stages*ring_t::stage_bytes, lane);
     if (!args.constant_weights) {
         ggml_cuda_pdl_sync();
     }
@@ -77,10 +79,12 @@ static __device__ __forceinline__ void matvec_rows_of(const matvec_args & args, 
         matvec_prefetch_norm(args);
 
         // Both stages at once would lengthen the queues that the kernels in front wait in.
-        cp_async_wait_group<0>();
+        if (args.constant_weights) {
+            cp_async_wait_group<0>();
+        }
         ring.refill(args, role);
     }
-    matvec_look_ahead(args, true);
+    matvec_look_ahead(args, slot, true);
 
     const bool quantizes = one_column && args.floats.x;
     if (!quantizes) {
@@ -93,21 +97,21 @@ static __device__ __forceinline__ void matvec_rows_of(const matvec_args & args, 
         epilogue.load_biases(args, m);
     }
     if (quantizes) {
-        matvec_quantize_floats(args, activations, sums - MATVEC_SQUARES);
+        matvec_quantize_floats(args, args.floats.x + slot.index*args.routing.stride_input, activations, sums - MATVEC_SQUARES);
         __syncthreads();
     }
 
 #pragma unroll 1
     for (int batch = role.row_begin; ; ) {
 #pragma unroll 1
-        for (int chunk = threadIdx.y; chunk*MATVEC_CHUNK < args.ne0; chunk += blockDim.y) {
+        for (int chunk = threadIdx.y; chunk*QUANT_CHUNK < args.ne0; chunk += blockDim.y) {
             if constexpr (one_column) {
                 matvec_column<format> y;
                 y.load(quantizes ? activations : args.y.data, args.y.padded, chunk, lane);
                 matvec_run(args, role, batch, chunk, lane, ring, y, sums);
             } else {
                 const matvec_columns<format> y = {(matvec_staged_slice *) activations + 4*matvec_warp()*GGML_PAD(args.ncols, 2) + lane % 4, args.ncols};
-                if (batch == role.row_begin || (int) blockDim.y*MATVEC_CHUNK < args.ne0) {
+                if (batch == role.row_begin || (int) blockDim.y*QUANT_CHUNK < args.ne0) {
                     y.load(args.y, chunk, lane);
                 }
                 matvec_run(args, role, batch, chunk, lane, ring, y, sums);
@@ -116,7 +120,7 @@ static __device__ __forceinline__ void matvec_rows_of(const matvec_args & args, 
 
         batch += args.batch_rows;
         if (batch >= role.row_end) {
-            matvec_look_ahead(args, false);
+            matvec_look_ahead(args, slot, false);
         }
         if (!one_column) {
             epilogue.load_biases(args, m);
@@ -135,22 +139,9 @@ static __device__ __forceinline__ void matvec_rows_of(const matvec_args & args, 
     }
 }
 
-#endif // AMPERE_MMA_AVAILABLE
-
-// With siblings each matrix has its own blocks.
-template <bool one_column, bool siblings>
-static __device__ __forceinline__ void matvec_block(const matvec_args & args) {
-#ifdef AMPERE_MMA_AVAILABLE
+template <bool one_column>
+static __device__ __forceinline__ void matvec_block_of(const matvec_args & args, const matvec_matrix & m, const matvec_slot & slot) {
     extern __shared__ uint4 matvec_shared[];
-
-    ggml_cuda_pdl_lc();
-
-    int matrix = 0;
-#pragma unroll
-    for (int i = 1; siblings && i < MATVEC_MAX_MATRICES; ++i) {
-        matrix += i < args.n_matrices && (int) blockIdx.x >= args.matrices[i].first_block;
-    }
-    const matvec_matrix & m = args.matrices[matrix];
 
     char *         shared = ggml_cuda_keep_shared((char *) matvec_shared);
     const uint32_t lane   = ggml_cuda_keep(threadIdx.x);
@@ -161,11 +152,27 @@ static __device__ __forceinline__ void matvec_block(const matvec_args & args) {
         constexpr int best  = quant_alignment(format::load_bytes);
         constexpr int least = quant_alignment(format::block_bytes);
         if (best == least || m.aligned) {
-            matvec_rows_of<one_column, format, best>(args, m, shared, lane);
+            matvec_rows_of<one_column, format, best>(args, m, slot, shared, lane);
         } else {
-            matvec_rows_of<one_column, format, least>(args, m, shared, lane);
+            matvec_rows_of<one_column, format, least>(args, m, slot, shared, lane);
         }
     });
+}
+
+#endif // AMPERE_MMA_AVAILABLE
+
+// With siblings each matrix has its own blocks.
+template <bool one_column, bool siblings>
+static __device__ __forceinline__ void matvec_block(const matvec_args & args) {
+#ifdef AMPERE_MMA_AVAILABLE
+    ggml_cuda_pdl_lc();
+
+    int matrix = 0;
+#pragma unroll
+    for (int i = 1; siblings && i < MATVEC_MAX_MATRICES; ++i) {
+        matrix += i < args.n_matrices && (int) blockIdx.x >= args.matrices[i].first_block;
+    }
+    matvec_block_of<one_column>(args, args.matrices[matrix], {});
 #else
     GGML_UNUSED(args);
     NO_DEVICE_CODE;

@@ -11,12 +11,15 @@
 
 template <bool one_column, typename format, int align>
 struct matvec_ring {
-    static constexpr int chunk_bytes = MATVEC_CHUNK/format::block_weights*format::block_bytes;
-    static constexpr int tiles       = matvec_stage{chunk_bytes, align, one_column}.tiles();
-    static constexpr int stage_rows  = matvec_stage{chunk_bytes, align, one_column}.rows();
-    static constexpr int stride      = matvec_stage{chunk_bytes, align, one_column}.stride();
-    static constexpr int stage_bytes = matvec_stage{chunk_bytes, align, one_column}.nbytes();
-    static constexpr int max_skew    = matvec_stage{chunk_bytes, align, one_column}.max_skew();
+    static constexpr int chunk_bytes = QUANT_CHUNK/format::block_weights*format::block_bytes;
+
+    static constexpr __device__ matvec_stage stage() { return {{chunk_bytes, align}, one_column}; }
+
+    static constexpr int tiles       = stage().tiles();
+    static constexpr int stage_rows  = stage().rows();
+    static constexpr int stride      = stage().stride();
+    static constexpr int stage_bytes = stage().nbytes();
+    static constexpr int max_skew    = stage().max_skew();
     static constexpr int stages      = matvec_stages(one_column);
 
     // Whether rows that are 8 apart always have the same skew.
@@ -99,7 +102,7 @@ struct matvec_ring {
         if (span + g <= 0) {
             // A warp that has no rows in a run has none in any later one.
             chunk += blockDim.y;
-            if (chunk*MATVEC_CHUNK >= args.ne0) {
+            if (chunk*QUANT_CHUNK >= args.ne0) {
                 chunk  = threadIdx.y;
                 batch += args.batch_rows;
             }
@@ -114,7 +117,7 @@ private:
     }
 
     __device__ __forceinline__ void locate(const matvec_args & args, const int row) {
-        const uint32_t weights = min(MATVEC_CHUNK, args.ne0 - chunk*MATVEC_CHUNK);
+        const uint32_t weights = min(QUANT_CHUNK, args.ne0 - chunk*QUANT_CHUNK);
 
         src = address(row, chunk) + (piece - skew(row, chunk));
         end = weights/format::block_weights*format::block_bytes - (piece - skew(row, chunk));
@@ -122,8 +125,8 @@ private:
 };
 
 // Prefetches weights of the next launch into L2, so that memory stays busy between the two. The last warp does it, a matrix a lane.
-static __device__ __forceinline__ void matvec_look_ahead(const matvec_args & args, const bool early) {
-    if (threadIdx.y + 1 < blockDim.y || threadIdx.z + 1 < blockDim.z || threadIdx.x >= MATVEC_MAX_MATRICES) {
+static __device__ __forceinline__ void matvec_look_ahead(const matvec_args & args, const matvec_slot & slot, const bool early) {
+    if (threadIdx.y + 1 < blockDim.y || threadIdx.z + 1 < blockDim.z || threadIdx.x >= MATVEC_MAX_MATRICES || slot.matrix > 0) {
         return;
     }
     const matvec_lookahead next = args.next[threadIdx.x];
@@ -131,7 +134,7 @@ static __device__ __forceinline__ void matvec_look_ahead(const matvec_args & arg
     const int first = early ? 0 : next.early;
     const int end   = early ? next.early : next.late;
     if (first < end) {
-        ggml_cuda_prefetch_bulk(next.x + (int64_t) blockIdx.x*next.part + first, end - first);
+        ggml_cuda_prefetch_bulk(next.x + slot.expert*args.routing.stride_next + (int64_t) blockIdx.x*next.part + first, end - first);
     }
 }
 

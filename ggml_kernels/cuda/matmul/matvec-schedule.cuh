@@ -9,11 +9,12 @@
 // Every instruction that all warps run adds 3 ns to a launch on an H100, so the host computes whatever it can.
 
 #include "ggml-cuda/common.cuh"
-#include "ggml-cuda/quant/q8-input.cuh"
+#include "ggml-cuda/quant/columns.cuh"
 #include "ggml-cuda/quant/slice.cuh"
+#include "products-weights.cuh"
 
 static constexpr int MATVEC_MAX_COLS     = 8;
-static constexpr int MATVEC_MAX_MATRICES = 4;
+static constexpr int MATVEC_MAX_MATRICES = GGML_CUDA_MAX_SIBLINGS;
 
 // A warp issues an instruction about every fifth cycle, so a block has as many as the registers allow.
 static constexpr __host__ __device__ int matvec_max_warps(const bool one_column) {
@@ -27,28 +28,14 @@ static constexpr __host__ __device__ int matvec_stages(const bool one_column) {
 
 // A warp multiplies a tile of 8 rows by one chunk at a time. Lane 4*g + t has slice t of row g.
 static constexpr int MATVEC_TILE_ROWS = 8;
-static constexpr int MATVEC_CHUNK     = 4*QUANT_SLICE;
-
-static_assert(MATVEC_CHUNK == MATRIX_ROW_PADDING, "quantized activations are padded to whole chunks");
 
 // How a stage of a ring holds the rows of a chunk.
-struct matvec_stage {
-    int  chunk_bytes;
-    int  align; // of the slices
+struct matvec_stage : quant_staged_row {
     bool one_column;
 
     // Under 2.5 bits a weight, one tile is too little work for a turn of the loop.
-    constexpr __host__ __device__ int tiles() const { return one_column && 16*chunk_bytes >= 5*MATVEC_CHUNK ? 1 : 2; }
+    constexpr __host__ __device__ int tiles() const { return one_column && 16*chunk_bytes >= 5*QUANT_CHUNK ? 1 : 2; }
     constexpr __host__ __device__ int rows()  const { return tiles()*MATVEC_TILE_ROWS; }
-
-    // A row that may start anywhere is copied from the start of its sector, so that no sector is asked for twice. Its skew is what comes before it.
-    constexpr __host__ __device__ int max_skew() const { return align == 16 ? 0 : 32 - align; }
-
-    // There is room for what a load reads too much. The rest keeps the rows of a tile on distinct banks.
-    constexpr __host__ __device__ int stride() const {
-        const int unit = align >= 8 ? 32 : 16;
-        return GGML_PAD(max_skew() + chunk_bytes + (align < 4 ? QUANT_OVERREAD : 0), unit) | unit;
-    }
 
     constexpr __host__ __device__ int nbytes() const { return rows()*stride(); }
 };
@@ -56,14 +43,15 @@ struct matvec_stage {
 struct matvec_matrix {
     const char *  x;
     float *       dst;
-    const float * bias;        // or nullptr
-    int           stride_x;    // bytes
-    int           stride_bias; // 0 for one vector that all columns share
+    const float * bias;          // or nullptr
+    int64_t       stride_expert; // bytes
+    int           stride_x;      // bytes
+    int           stride_bias;   // between columns, or between experts
     int           rows;
     int           first_block;
     int           block_rows;
     uint8_t       type;
-    bool          aligned;     // as well as the format's slices can be
+    bool          aligned;       // as well as the format's slices can be
 };
 
 // One column of floats that the launch quantizes itself, after an RMS norm if it has one.
@@ -80,6 +68,22 @@ struct matvec_lookahead {
     int          part;  // bytes
     int          early; // bytes before the input is there, if the rings hold all of the block's own weights
     int          late;  // bytes in all, once the block ends
+};
+
+// With experts, blockIdx.y is a slot: one of the token's choices, or after those its shared expert.
+struct matvec_routing {
+    const int32_t * ids;          // or nullptr
+    int             n_used;
+    int             n_experts;
+    int             stride_input; // floats between the slots
+    int64_t         stride_next;  // bytes between the experts of the next launch
+};
+
+// A launch with no experts has only this one.
+struct matvec_slot {
+    int index  = 0;
+    int expert = 0;
+    int matrix = 0; // the first of its own
 };
 
 struct matvec_args {
@@ -101,8 +105,9 @@ struct matvec_args {
     ggml_glu_op glu_op;
     float       glu_limit;
 
-    matvec_floats        floats;
-    ggml_cuda_q8_columns y;
+    matvec_floats     floats;
+    matvec_routing    routing;
+    ggml_cuda_columns y;
 
     matvec_matrix    matrices[MATVEC_MAX_MATRICES];
     matvec_lookahead next[MATVEC_MAX_MATRICES];
@@ -119,7 +124,9 @@ struct matvec_role {
     int row_warp;
     int side; // 1 for the gate
 
-    __device__ __forceinline__ matvec_role(const matvec_args & args, const matvec_matrix & m) :
+    matvec_slot slot;
+
+    __device__ __forceinline__ matvec_role(const matvec_args & args, const matvec_matrix & m, const matvec_slot & slot) :
         row_begin((blockIdx.x - m.first_block)*m.block_rows), row_end(min(m.rows, row_begin + m.block_rows)),
-        row_warp(threadIdx.z >> args.gated), side(threadIdx.z & args.gated) {}
+        row_warp(threadIdx.z >> args.gated), side(threadIdx.z & args.gated), slot(slot) {}
 };

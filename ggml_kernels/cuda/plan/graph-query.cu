@@ -66,7 +66,7 @@ bool ggml_cuda_graph_query::visit_readers(const int i, const Visit & visit) cons
     const ggml_tensor * t = node(i);
 
     // A node that nothing reads is in the graph because the caller wants its value.
-    int uses = ggml_node_get_use_count(cgraph, i);
+    int uses = ggml_node_get_use_count(cgraph, i) - (t->src[1] == t); // a cast names itself
     if (uses == 0 || (t->flags & GGML_TENSOR_FLAG_OUTPUT)) {
         return false;
     }

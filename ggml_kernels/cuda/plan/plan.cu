@@ -29,7 +29,7 @@ static std::vector<ggml_op> ops_of(const ggml_cgraph * cgraph) {
 }
 
 ggml_cuda_graph_layout::ggml_cuda_graph_layout(const int device, ggml_cgraph * cgraph, ggml_backend_graph_optimize_params * params) :
-        ggml_cuda_graph_query(cgraph), cc(ggml_cuda_info().devices[device].cc), params(params), ops(ops_of(cgraph)) {}
+        ggml_cuda_graph_query(cgraph), device_id(device), cc(ggml_cuda_info().devices[device].cc), params(params), ops(ops_of(cgraph)) {}
 
 void ggml_cuda_arrange_graph(const int device, ggml_cgraph * cgraph, ggml_backend_graph_optimize_params * params) {
     if (!any_pass_enabled()) {
@@ -112,7 +112,7 @@ ggml_cuda_plan::ggml_cuda_plan(ggml_backend_cuda_context & ctx, const ggml_cgrap
         }
     }
     std::sort(cuts.begin(), cuts.end());
-    find_q8_expiries();
+    find_expiries();
     running_plan = this;
 }
 
@@ -227,28 +227,28 @@ int ggml_cuda_plan::claim(const int hint, ggml_cuda_fusion fusion) {
     return positions.back();
 }
 
-ggml_cuda_q8_input * ggml_cuda_plan::share_q8(const ggml_tensor * t, const ggml_cuda_q8_layout layout, const int position) {
-    for (auto it = q8_inputs.rbegin(); it != q8_inputs.rend(); ++it) {
+ggml_cuda_shared_input * ggml_cuda_plan::share_input(const ggml_tensor * t, const ggml_cuda_columns_layout layout, const int position) {
+    for (auto it = shared_inputs.rbegin(); it != shared_inputs.rend(); ++it) {
         if (it->tensor == t && it->columns.layout == layout) {
             it->first = std::min(it->first, position);
             it->last  = std::max(it->last,  position);
             return &*it;
         }
     }
-    return &q8_inputs.emplace_back(ggml_cuda_q8_input{t, {layout, t->ne[0]}, {}, position, position});
+    return &shared_inputs.emplace_back(ggml_cuda_shared_input{t, {layout, t->ne[0], ggml_nrows(t)}, {}, position, position});
 }
 
-ggml_cuda_q8_input * ggml_cuda_plan::find_q8(const ggml_tensor * t) {
-    const auto it = std::find_if(q8_inputs.begin(), q8_inputs.end(), [&](const ggml_cuda_q8_input & q8) { return q8.tensor == t; });
-    return it == q8_inputs.end() ? nullptr : &*it;
+ggml_cuda_shared_input * ggml_cuda_plan::find_input(const ggml_tensor * t) {
+    const auto it = std::find_if(shared_inputs.begin(), shared_inputs.end(), [&](const ggml_cuda_shared_input & copy) { return copy.tensor == t; });
+    return it == shared_inputs.end() ? nullptr : &*it;
 }
 
 // Claims put writes off, so only after the last of them is it known what runs while a copy is in use.
-void ggml_cuda_plan::find_q8_expiries() {
-    for (ggml_cuda_q8_input & q8 : q8_inputs) {
-        const ggml_tensor * source = ggml_cuda_skip_views(q8.tensor);
+void ggml_cuda_plan::find_expiries() {
+    for (ggml_cuda_shared_input & copy : shared_inputs) {
+        const ggml_tensor * source = ggml_cuda_skip_views(copy.tensor);
 
-        int made_at = find(source, q8.first);
+        int made_at = find(source, copy.first);
         if (made_at >= 0 && step_of[made_at] >= 0) {
             const step & maker = steps[step_of[made_at]];
 
@@ -258,35 +258,35 @@ void ggml_cuda_plan::find_q8_expiries() {
             }
             made_at = maker.position;
         }
-        for (int i = q8.first; i < q8.last; ++i) {
-            if (i != made_at && conflicts(i, q8.tensor, /*t_is_written =*/ false)) {
-                q8_expiries.emplace_back(i, &q8);
+        for (int i = copy.first; i < copy.last; ++i) {
+            if (i != made_at && conflicts(i, copy.tensor, /*t_is_written =*/ false)) {
+                expiries.emplace_back(i, &copy);
             }
         }
     }
-    std::sort(q8_expiries.begin(), q8_expiries.end(), [](const auto & a, const auto & b) { return a.first > b.first; });
+    std::sort(expiries.begin(), expiries.end(), [](const auto & a, const auto & b) { return a.first > b.first; });
 }
 
 // Inputs that are not alive at the same time share a slot, so a whole model needs one or two.
-void ggml_cuda_plan::place_q8_inputs() {
-    if (q8_inputs.empty()) {
+void ggml_cuda_plan::place_inputs() {
+    if (shared_inputs.empty()) {
         return;
     }
 
-    std::vector<ggml_cuda_q8_input *> inputs;
+    std::vector<ggml_cuda_shared_input *> inputs;
     size_t slot_size = 0;
-    for (ggml_cuda_q8_input & q8 : q8_inputs) {
-        inputs.push_back(&q8);
-        slot_size = std::max<size_t>(slot_size, GGML_PAD(q8.columns.stride*ggml_nrows(q8.tensor), 256));
+    for (ggml_cuda_shared_input & copy : shared_inputs) {
+        inputs.push_back(&copy);
+        slot_size = std::max<size_t>(slot_size, GGML_PAD(copy.columns.nbytes(ggml_nrows(copy.tensor)), 256));
     }
     std::sort(inputs.begin(), inputs.end(), [](const auto * a, const auto * b) { return a->first < b->first; });
 
     std::vector<int>    busy_until;
     std::vector<size_t> slots;
-    for (const ggml_cuda_q8_input * q8 : inputs) {
-        const size_t slot = std::find_if(busy_until.begin(), busy_until.end(), [&](const int last) { return last < q8->first; }) - busy_until.begin();
+    for (const ggml_cuda_shared_input * copy : inputs) {
+        const size_t slot = std::find_if(busy_until.begin(), busy_until.end(), [&](const int last) { return last < copy->first; }) - busy_until.begin();
         busy_until.resize(std::max(busy_until.size(), slot + 1));
-        busy_until[slot] = q8->last;
+        busy_until[slot] = copy->last;
         slots.push_back(slot);
     }
 
@@ -298,16 +298,16 @@ void ggml_cuda_plan::place_q8_inputs() {
 
 bool ggml_cuda_plan::run(const int i) {
     current = i;
-    for (; !q8_expiries.empty() && q8_expiries.back().first < i; q8_expiries.pop_back()) {
-        q8_expiries.back().second->ready = false;
+    for (; !expiries.empty() && expiries.back().first < i; expiries.pop_back()) {
+        expiries.back().second->ready = false;
     }
     if (step_of[i] < 0) {
         return false;
     }
     if (const step & s = steps[step_of[i]]; s.position == i) {
-        // Until now the pool was as upstream has it, which in a prompt is for all layers but the last.
+        // Until now the pool was as upstream has it.
         if (!scratch.get()) {
-            place_q8_inputs();
+            place_inputs();
         }
         ++ggml_cuda_launch_count;
         s.launch(ctx);
@@ -321,9 +321,9 @@ int ggml_cuda_plan::free_until(const int i) const {
 }
 
 const char * ggml_cuda_plan::prepared_q8_1(const ggml_tensor * src1) const {
-    for (const ggml_cuda_q8_input & q8 : q8_inputs) {
-        if (q8.tensor == src1 && q8.ready && current <= q8.last && q8.columns.layout == GGML_CUDA_Q8_BLOCKS) {
-            return q8.columns.data;
+    for (const ggml_cuda_shared_input & copy : shared_inputs) {
+        if (copy.tensor == src1 && copy.ready && current <= copy.last && copy.columns.layout == GGML_CUDA_Q8_BLOCKS) {
+            return copy.columns.data;
         }
     }
     return nullptr;

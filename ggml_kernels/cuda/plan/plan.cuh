@@ -5,7 +5,7 @@
 
 #include "ggml-cuda/common.cuh"
 #include "graph-query.cuh"
-#include "ggml-cuda/quant/q8-input.cuh"
+#include "ggml-cuda/quant/columns.cuh"
 
 #include <deque>
 #include <functional>
@@ -16,7 +16,7 @@ struct ggml_cuda_fusion {
     ggml_cuda_tensors nodes;   // the nodes that the launch replaces, without views; it runs in place of the last one
     ggml_cuda_tensors outputs; // those of them whose memory it writes
     ggml_cuda_tensors inputs;  // the operands that it loads, or nullptr; the claim fails if one of them is among the nodes
-    ggml_cuda_tensors served;  // later nodes that get their input from this launch in quantized form
+    ggml_cuda_tensors served;  // later nodes that get their input from this launch, as a shared copy
 
     // Whether the kernel is right although an output overlaps an input. By default it never is.
     std::function<bool(const ggml_tensor * output, const ggml_tensor * input)> may_alias;
@@ -24,15 +24,15 @@ struct ggml_cuda_fusion {
     std::function<void(ggml_backend_cuda_context & ctx)> launch;
 };
 
-// The quantized copy of an activation, shared by the mat-vecs that read it. It is found by tensor, never by address.
-// The plan clears ready when anything writes the floats, so a reader that finds it false must quantize them itself.
-struct ggml_cuda_q8_input {
-    const ggml_tensor *  tensor;
-    ggml_cuda_q8_columns columns;       // the data is there from the first launch on
-    ggml_cuda_tensors    readers;
-    int                  first;         // the position that writes it
-    int                  last;          // the last position that reads it
-    bool                 ready = false; // whether a launch has written it, and the floats are still the same
+// The rounded copy of an activation, shared by the products that read it. It is found by tensor, never by address.
+// The plan clears ready when anything writes the floats, so a reader that finds it false must round them itself.
+struct ggml_cuda_shared_input {
+    const ggml_tensor * tensor;
+    ggml_cuda_columns   columns;       // the data is there from the first launch on
+    ggml_cuda_tensors   readers;
+    int                 first;         // the position that writes it
+    int                 last;          // the last position that reads it
+    bool                ready = false; // whether a launch has written it, and the floats are still the same
 };
 
 class ggml_cuda_plan : public ggml_cuda_graph_query {
@@ -43,7 +43,8 @@ public:
 
     // For the passes.
 
-    const ggml_cuda_device_info::cuda_device_info & device() const { return ggml_cuda_info().devices[ctx.device]; }
+    int                                             device_id() const { return ctx.device; }
+    const ggml_cuda_device_info::cuda_device_info & device()    const { return ggml_cuda_info().devices[ctx.device]; }
 
     // Whether node i does work that no pass has claimed.
     bool is_free(int i) const;
@@ -58,8 +59,8 @@ public:
     bool unchanged(const ggml_tensor * t, int after, int before) const;
 
     // The copy of t that a launch at this position can read. All launches that ask for one layout share it.
-    ggml_cuda_q8_input * share_q8(const ggml_tensor * t, ggml_cuda_q8_layout layout, int position);
-    ggml_cuda_q8_input * find_q8(const ggml_tensor * t);
+    ggml_cuda_shared_input * share_input(const ggml_tensor * t, ggml_cuda_columns_layout layout, int position);
+    ggml_cuda_shared_input * find_input(const ggml_tensor * t);
 
     // For the evaluation.
 
@@ -82,22 +83,22 @@ private:
     };
 
     bool conflicts(int position, const ggml_tensor * t, bool t_is_written) const;
-    void find_q8_expiries();
-    void place_q8_inputs();
+    void find_expiries();
+    void place_inputs();
 
     ggml_backend_cuda_context & ctx;
     const bool                  may_fuse;
     const bool                  one_stream;
 
-    std::vector<step>              steps;
-    std::vector<int>               step_of; // for each node, or -1
-    std::vector<int>               cuts;    // the positions that no fusion of the backend may reach from before, ascending
-    std::deque<ggml_cuda_q8_input> q8_inputs;
-    ggml_cuda_pool_alloc<char>     scratch;
-    int                            current = -1; // the node that is being evaluated
+    std::vector<step>                  steps;
+    std::vector<int>                   step_of; // for each node, or -1
+    std::vector<int>                   cuts;    // the positions that no fusion of the backend may reach from before, ascending
+    std::deque<ggml_cuda_shared_input> shared_inputs;
+    ggml_cuda_pool_alloc<char>         scratch;
+    int                                current = -1; // the node that is being evaluated
 
-    // The positions that write the floats of a quantized input, descending.
-    std::vector<std::pair<int, ggml_cuda_q8_input *>> q8_expiries;
+    // The positions that write the floats of a shared input, descending.
+    std::vector<std::pair<int, ggml_cuda_shared_input *>> expiries;
 };
 
 // What a plan reads about node i beyond its tensors. A captured plan may be replayed only while this stays the same.
@@ -117,6 +118,7 @@ public:
     // Moves a node to an earlier position, unless it would overtake one of its sources or a conflicting write in place.
     bool hoist(int from, int to) const;
 
+    const int device_id;
     const int cc;
 
 private:
@@ -124,9 +126,12 @@ private:
     mutable std::vector<ggml_op>         ops;
 };
 
-// Passes run in this order: larger patterns before their parts, and readers of q8 inputs before their writers.
+// Passes run in this order: larger patterns before their parts, and readers of shared inputs before their writers.
 enum ggml_cuda_pass_order {
     GGML_CUDA_PASS_LAYER,
+    GGML_CUDA_PASS_EXPERTS,
+    GGML_CUDA_PASS_GEMM_GATED,
+    GGML_CUDA_PASS_GEMM,
     GGML_CUDA_PASS_MATVEC_GATED,
     GGML_CUDA_PASS_MATVEC_GROUP,
     GGML_CUDA_PASS_MATVEC,

@@ -18,6 +18,8 @@
 #include "formats/q6_K.cuh"
 #include "formats/q8_0.cuh"
 
+#include <algorithm>
+
 #define QUANT_FORMATS(X) \
     X(q1_0) X(q2_0) X(q4_0) X(q4_1) X(q5_0) X(q5_1) X(q8_0) X(q2_K) X(q3_K) X(q4_K) X(q5_K) X(q6_K) X(iq4_nl) X(iq4_xs) X(mxfp4)
 
@@ -38,6 +40,13 @@ struct quant_layout {
     int block_weights;
     int block_bytes;
     int load_bytes;
+
+    int row_bytes(const int ne0) const { return ne0/block_weights*block_bytes; }
+
+    // Whether rows at these addresses and strides, all in one OR, have their slices as well aligned as the format allows.
+    bool is_aligned(const uintptr_t bits) const { return quant_alignment(bits) >= quant_alignment(load_bytes); }
+
+    quant_staged_row staged_row(const bool aligned) const { return {row_bytes(QUANT_CHUNK), quant_alignment(aligned ? load_bytes : block_bytes)}; }
 };
 
 static constexpr quant_layout quant_layout_of(const ggml_type type) {
@@ -49,3 +58,7 @@ static constexpr quant_layout quant_layout_of(const ggml_type type) {
             return {};
     }
 }
+
+#define QUANT_CHUNK_BYTES(name) QUANT_CHUNK/quant_##name::block_weights*quant_##name::block_bytes,
+static constexpr int QUANT_MAX_CHUNK_BYTES = std::max({QUANT_FORMATS(QUANT_CHUNK_BYTES)});
+#undef QUANT_CHUNK_BYTES

@@ -19,6 +19,26 @@ static constexpr __host__ __device__ int quant_alignment(const int64_t n) {
     return (int) ((n | 16) & -(n | 16));
 }
 
+// Four lanes take a row's slices, a chunk at a time.
+static constexpr int QUANT_CHUNK = 4*QUANT_SLICE;
+
+static_assert(QUANT_CHUNK == MATRIX_ROW_PADDING, "activations are padded to whole chunks");
+
+// How shared memory holds a chunk of each of several rows.
+struct quant_staged_row {
+    int chunk_bytes;
+    int align; // of the slices
+
+    // A row that may start anywhere is copied from the start of its sector, so that no sector is asked for twice. Its skew is what comes before it.
+    constexpr __host__ __device__ int max_skew() const { return align == 16 ? 0 : 32 - align; }
+
+    // There is room for what a load reads too much. The rest keeps eight rows on distinct banks.
+    constexpr __host__ __device__ int stride() const {
+        const int unit = align >= 8 ? 32 : 16;
+        return GGML_PAD(max_skew() + chunk_bytes + (align < 4 ? QUANT_OVERREAD : 0), unit) | unit;
+    }
+};
+
 // What a format has unless it says otherwise.
 template <ggml_type type_, typename block, int block_weights_>
 struct quant_format {

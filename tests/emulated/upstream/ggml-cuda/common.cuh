@@ -19,12 +19,17 @@
 #define __host__
 #define __forceinline__ inline
 #define __launch_bounds__(...)
+#define __align__(n)
 #define __shared__ thread_local // one block runs at a time
 #define WARP_SIZE 32
 #define MATRIX_ROW_PADDING 512
 
-// With 32 lanes this is a GPU that has tensor cores and Ampere's shared memory. With 64 it has none, and AMD's.
+// With 32 lanes this is a GPU that has tensor cores and Ampere's shared memory, or Hopper's. With 64 it has none, and AMD's.
+#ifdef EMULATED_SM90
+constexpr size_t EMULATED_MAX_SHARED = 227*1024;
+#else
 constexpr size_t EMULATED_MAX_SHARED = (EMULATED_WARP_SIZE == WARP_SIZE ? 163 : 64)*1024;
+#endif
 
 #if EMULATED_WARP_SIZE == WARP_SIZE
 #define AMPERE_MMA_AVAILABLE
@@ -128,6 +133,9 @@ constexpr int ggml_cuda_get_physical_warp_size() { return EMULATED_WARP_SIZE; }
 // Waits for the whole warp, and returns what each lane gave.
 const uint64_t * emulated_exchange(uint64_t value);
 
+// Lets the other warps run. All the lanes of a warp must call this.
+void emulated_pause();
+
 inline void ggml_cuda_syncwarp() { emulated_exchange(0); }
 
 inline int emulated_thread() { return (threadIdx.z*blockDim.y + threadIdx.y)*blockDim.x + threadIdx.x; }
@@ -175,6 +183,13 @@ template <typename T, int width>
 T warp_prefix_inclusive_sum(T x) { static_assert(width == EMULATED_WARP_SIZE); return emulated_sum(x, 0, emulated_lane() + 1); }
 
 inline int ggml_cuda_any(int x) { return emulated_sum<int>(x != 0, 0, EMULATED_WARP_SIZE); }
+
+inline uint32_t __ballot_sync(uint32_t, bool x) { return emulated_sum<uint32_t>((uint32_t) x << emulated_lane() % WARP_SIZE, 0, WARP_SIZE); }
+
+inline uint32_t __reduce_max_sync(uint32_t, uint32_t x) {
+    const uint64_t * lanes = emulated_exchange(x);
+    return *std::max_element(lanes, lanes + WARP_SIZE);
+}
 
 using cudaStream_t = void *;
 
@@ -231,10 +246,10 @@ struct ggml_cuda_pool_alloc {
 };
 
 struct ggml_cuda_kernel_launch_params {
-    dim3 grid, block;
-    size_t nbytes_shared;
+    dim3   block_nums, block_dims;
+    size_t shmem;
 
-    ggml_cuda_kernel_launch_params(dim3 grid, dim3 block, size_t nbytes_shared, cudaStream_t) : grid(grid), block(block), nbytes_shared(nbytes_shared) {}
+    ggml_cuda_kernel_launch_params(dim3 block_nums, dim3 block_dims, size_t shmem, cudaStream_t) : block_nums(block_nums), block_dims(block_dims), shmem(shmem) {}
 };
 
 extern int emulated_launches;

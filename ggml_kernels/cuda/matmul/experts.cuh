@@ -1,0 +1,98 @@
+#pragma once
+
+// Products of experts. Each token has a slot for each expert that it chose, and one more if all tokens share an expert.
+// One token takes the mat-vec, with blocks for each slot. Several are sorted by expert on the device, and take the product for many columns.
+
+#include "products.cuh"
+
+static constexpr int EXPERTS_MAX      = 512;
+static constexpr int EXPERTS_MAX_USED = WARP_SIZE - 1; // a lane for each slot
+
+// A slot whose id is no expert's gets zeros.
+struct experts_choices {
+    const int32_t * ids;
+    int             stride; // between tokens
+    int             n_used;
+    int             n_experts;
+    int             n_tokens;
+    bool            shared;
+
+    __host__ __device__ int n_slots() const { return n_used + shared; }
+};
+
+// Columns of F32 values, after an RMS norm if they have one.
+struct experts_input {
+    const float * x;
+    int64_t       stride_token;
+    int           stride_slot; // 0 if all of a token's slots read one column
+    int           ne0;
+    const float * weight;      // or nullptr
+    float         eps;
+    bool          norm;
+};
+
+// Rows of a tensor of all experts, or of a shared expert's matrix.
+struct experts_matrix {
+    const ggml_tensor * weights = nullptr;
+    const ggml_tensor * bias    = nullptr;
+    int64_t             first   = 0;
+    int64_t             rows    = 0;
+};
+
+// Up and then gate if it has a GLU, for the chosen experts and then for the shared one.
+struct experts_product {
+    std::vector<experts_matrix> matrices;
+    const ggml_tensor *         glu = nullptr;
+
+    int ne0()  const { return matrices[0].weights->ne[0]; }
+    int rows() const { return matrices[0].rows; }
+
+    // For the arguments of either kernel. Returns the range to read once.
+    template <typename Args>
+    ggml_cuda_weights describe(Args & args, float * dst, const size_t max_window) const {
+        ggml_cuda_weights window = {};
+
+        args.ne0              = ne0();
+        args.constant_weights = true;
+        for (const experts_matrix & from : matrices) {
+            auto & m = args.matrices[args.n_matrices++];
+            m.x             = (const char *) from.weights->data + from.first*from.weights->nb[1];
+            m.dst           = dst;
+            m.bias          = from.bias ? (const float *) from.bias->data + from.first : nullptr;
+            m.stride_expert = from.weights->nb[2];
+            m.stride_x      = from.weights->nb[1];
+            m.stride_bias   = from.weights->ne[1];
+            m.rows          = from.rows;
+            m.type          = from.weights->type;
+
+            args.constant_weights &= ggml_cuda_is_constant(from.weights);
+            window = window.joined({(const char *) from.weights->data, ggml_nbytes(from.weights)}, max_window);
+        }
+        ggml_cuda_products{{}, glu}.describe_glu(args);
+        return args.constant_weights ? window : ggml_cuda_weights{};
+    }
+};
+
+// One product, or up and gate and then down. The result is [rows, slot, token].
+struct experts_job {
+    experts_choices              choices;
+    experts_input                input;
+    std::vector<experts_product> products;
+};
+
+// Whether the node is a MUL_MAT_ID that the kernels can read. This does not depend on the batch size or on addresses.
+bool ggml_cuda_is_experts_product(const ggml_tensor * node);
+
+// Describes b, the input of such a node.
+experts_input ggml_cuda_experts_input_of(const ggml_tensor * b);
+
+bool ggml_cuda_experts_can_run(const ggml_cuda_plan & plan, const experts_job & job);
+void ggml_cuda_experts_run(ggml_backend_cuda_context & ctx, const experts_job & job, float * dst);
+
+bool ggml_cuda_experts_enabled();
+
+// The two halves of ggml_cuda_experts_run.
+void ggml_cuda_experts_of_one(ggml_backend_cuda_context & ctx, const experts_job & job, float * dst);
+void ggml_cuda_experts_of_many(ggml_backend_cuda_context & ctx, const experts_job & job, float * dst);
+
+GGML_CUDA_PASS(ggml_cuda_experts_pass);
