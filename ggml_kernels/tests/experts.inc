@@ -5,7 +5,7 @@ struct test_experts : public test_product_graph {
         SHARED,     // the same with a gated shared expert, and up and gate in one tensor
         BIASED,     // the best logits and their softmax, with biases and the clamped SwiGLU
         SIGMOID,    // a selection bias, a scale, a shared expert with no gate, and a scaled residual branch
-        GIVEN,      // ids and weights from elsewhere, with some slots skipped
+        GIVEN,      // ids and weights from elsewhere
         ALONE,      // the same for a single product, with a column for each slot
     };
 
@@ -17,8 +17,8 @@ struct test_experts : public test_product_graph {
     const int64_t   n;
     const int       form;
 
-    test_experts(ggml_type type, int64_t k, int64_t m, int64_t n_experts, int64_t n_used, int64_t n, form_t form) :
-        test_product_graph("EXPERTS", k*m*std::min(n_experts, n*n_used) <= 1 << 19), type(type), k(k), m(m), n_experts(n_experts), n_used(n_used), n(n), form(form) {}
+    test_experts(ggml_type type, int64_t k, int64_t m, int64_t n_experts, int64_t n_used, int64_t n, form_t form, const char * name = "EXPERTS") :
+        test_product_graph(name, k*m*std::min(n_experts, n*n_used) <= 1 << 19), type(type), k(k), m(m), n_experts(n_experts), n_used(n_used), n(n), form(form) {}
 
     std::string vars() override { return VARS_TO_STR8(type, k, m, n_experts, n_used, n, form, small); }
 
@@ -83,14 +83,16 @@ struct test_experts : public test_product_graph {
     void fill(ggml_tensor * t) override {
         std::mt19937 rng(std::random_device{}());
 
-        if (t->type == GGML_TYPE_I32) {
+        if (t->op == GGML_OP_ARGSORT) {
+            ggml_backend_tensor_memset(t, 0, 0, ggml_nbytes(t));
+        } else if (t->type == GGML_TYPE_I32) {
             std::vector<int32_t> ids(ggml_nelements(t));
             std::vector<int32_t> all(n_experts);
             std::iota(all.begin(), all.end(), 0);
             for (int64_t token = 0; token < n; ++token) {
                 std::shuffle(all.begin(), all.end(), rng);
                 std::copy_n(all.begin(), n_used, ids.begin() + token*n_used);
-                ids[token*n_used + 1] = token % 3 == 0 ? -1 : ids[token*n_used + 1];
+                ids[token*n_used + 1] = name == "EXPERTS_SKIPPED" && token % 3 == 0 ? -1 : ids[token*n_used + 1];
             }
             ggml_backend_tensor_set(t, ids.data(), 0, ggml_nbytes(t));
         } else if (strcmp(t->name, "router") == 0) {
@@ -128,6 +130,12 @@ static const bool experts_cases_added = add_patch_cases([](test_case_list & case
         for (int64_t n : {1, 3, 20}) {
             cases.emplace_back(new test(GGML_TYPE_Q4_0, 96, 32, n == 3 ? 130 : form % 2 ? 512 : 40, 4, n, (test::form_t) form));
         }
+    }
+
+    // An id of -1 skips a slot. test-backend-ops runs no such case on CUDA, so these are for the emulator.
+    for (int64_t n : {1, 2, 20}) {
+        cases.emplace_back(new test(GGML_TYPE_Q8_0, 64, 32, 8, 3, n, test::GIVEN, "EXPERTS_SKIPPED"));
+        cases.emplace_back(new test(GGML_TYPE_Q8_0, 64, 32, 8, 3, n, test::ALONE, "EXPERTS_SKIPPED"));
     }
     for (int64_t n : {1, 4, 64, 200}) {
         cases.emplace_back(new test(GGML_TYPE_Q4_K,  2048, 768,  32, 8, n, test::NORMALIZED));

@@ -8,6 +8,7 @@ the capture and in two replays.
   above 8192, so the legacy arm stops there.
 - matvec: every format with random bytes, random shapes and 1 to 8 columns. Each shape also runs with activations on the
   8-bit grid, which have no rounding error, so that one wrong weight fails in the longest rows.
+- wide: the same for up to 257 columns, where products round to BF16.
 - graphs: norm, weight, signs, FWHT and mat-vec with each ending, with stages left out, read again or marked as outputs,
   and with strided and unaligned inputs.
 
@@ -79,6 +80,18 @@ def matvec(*, strict: bool = False, small: bool = False, longest: int = LONGEST_
         for on_grid in (False, True):
             name = f"type={type_name} width={width} rows={rows} columns={columns} on_grid={on_grid}"
             yield name, mirrored(_matvec, type_name, width, rows, columns, on_grid, strict=ours)
+
+
+def wide(*, small: bool = False) -> Cases:
+    """The same for the columns of steps and prompts, whose counts take turns."""
+    rng = np.random.default_rng(0)
+    counts = itertools.cycle((9, 16, 31, 64, 65, 150, 257))
+    for type_name, _ in itertools.product(FORMATS, range(1 if small else 3)):
+        block, columns = writer.block_size(type_name), next(counts)
+        width = block * int(np.exp(rng.uniform(0, np.log((1024 if small else LONGEST_ROW / 2) / block))))
+        rows = int(np.exp(rng.uniform(0, np.log(40 if small else 600))))
+        name = f"type={type_name} width={width} rows={rows} columns={columns}"
+        yield name, mirrored(_matvec, type_name, width, rows, columns, True, strict=True)
 
 
 def _takes_few_row_mmq(type_name: str, width: int, columns: int) -> bool:

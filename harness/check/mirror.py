@@ -4,6 +4,8 @@ An F32 result may be off by 2e-5 of its value plus its tensor's RMS. A mat-vec a
 the largest in its block of 32. The variance of those roundings is carried through the weights, and each output may be
 off by 6.5 standard deviations. Outside the strict cases the reference adds what upstream's kernels lose: a step in F16,
 a block's sum in F16 where the format has an offset, and blocks of 256 for the K-quants and IQ4_XS.
+
+A product in BF16 rounds each activation and weight, and the scale and offset that 16 or 32 weights share.
 """
 
 from collections.abc import Callable, Sequence
@@ -22,6 +24,7 @@ Q8_MAX = 127
 _SIGMAS = 6.5  # one normal value in ten billion lies further out
 _F32_ERROR = 2e-5
 _HALF_EPSILON = 2.0**-11
+_BF16_SIGMA = 2.0**-7 / 12**0.5  # of a value just above a power of two
 _SUM_EPSILON = 2.0**-15  # of each term of a long sum in F32
 _NEGLIGIBLE = 1e-30
 _SILU_SLOPE = 1.1
@@ -98,6 +101,8 @@ class Mirror:
             sums = x.values.reshape(RUNS, -1, x.width // Q8_BLOCK, Q8_BLOCK).sum(axis=-1)
             offsets = np.abs(matrix.values).reshape(-1, x.width // Q8_BLOCK, Q8_BLOCK).max(axis=-1)
             variance += np.square(_HALF_EPSILON * sums) @ np.square(offsets).T
+        if x.values.shape[1] >= (self._graph.bf16_columns or np.inf):
+            variance = np.maximum(variance, _bf16_variance(matrix.values, x.values))
         sigma = np.sqrt(variance)
         weights = self._weight(matrix.type, matrix.values.shape[::-1], matrix.data)
         return Node(self._graph.call("mul_mat", weights, x.tensor), x.values @ matrix.values.T, sigma)
@@ -142,6 +147,15 @@ def mirrored(build: Callable[..., list[Node]], *args: object, strict: bool = Fal
         return mirror.worst_error(build(*args, mirror, rng))
 
     return on_graph(work)
+
+
+def _bf16_variance(weights: Array, x: Array) -> Array:
+    groups, inputs = weights.reshape(len(weights), -1, 16), x.reshape(*x.shape[:2], -1, 16)
+    variance: Array = 2 * np.square(x) @ np.square(weights).T
+    variance += np.square(inputs.sum(axis=-1)) @ np.square(np.abs(groups).max(axis=-1)).T
+    for group in range(groups.shape[1]):
+        variance += np.square(inputs[:, :, group] @ groups[:, group].T)
+    return _BF16_SIGMA**2 * variance
 
 
 def _rounding_variance(values: Array, block: int) -> Array:

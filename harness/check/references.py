@@ -19,6 +19,7 @@ from harness.errors import CheckFailed, UserError
 from harness.execute import workers
 from harness.execute.arms import LEGACY, Arm, device
 from harness.execute.ggml import Backend, GgmlError
+from harness.source import series
 from harness.source.series import Patch
 
 GROUPS = ("fwht", "matvec", "graphs")
@@ -26,6 +27,7 @@ GROUPS = ("fwht", "matvec", "graphs")
 HARD_GROUPS = {"fusions": "cpu", "hazards": "cpu", "extremes": "numpy", "rope": "numpy", "more-matvec": "numpy"}
 
 _AMPERE = 80  # Earlier GPUs keep upstream's mat-vec and attention.
+_HOPPER = 90
 
 
 def add(pool: Pool, arms: Sequence[Arm], patches: Sequence[Patch] = ()) -> None:
@@ -39,6 +41,8 @@ def add(pool: Pool, arms: Sequence[Arm], patches: Sequence[Patch] = ()) -> None:
     for group in (*GROUPS, *stricter):
         for arm in (arm for arm in arms if group in GROUPS or arm.name != LEGACY):
             pool.check(f"numpy {group}", arm.name, partial(_run_worker, arm, group))
+    for arm in (arm for arm in arms if arm.name != LEGACY and _bf16_columns(arm)):
+        pool.check("numpy wide", arm.name, partial(_run_worker, arm, "wide"))
 
 
 def add_hard(pool: Pool, arms: Sequence[Arm]) -> None:
@@ -78,12 +82,26 @@ def _known_faults(arm: Arm, group: str) -> Outcome:
     return Outcome(outcome.cases, [], "\n  ".join(["known faults of the pin:", *names]) if names else outcome.summary)
 
 
+def _arch(arm: Arm) -> int:
+    return int(arm.build.info["arch"].rstrip("af")) if arm.build.cuda else 0
+
+
+def _bf16_columns(arm: Arm) -> int | None:
+    if _arch(arm) != _HOPPER:
+        return None
+    patches = series.load()
+    off = arm.patches_off(patches)
+    return min((p.bf16_columns for p in patches.patches if p.bf16_columns and p.name not in off), default=None)
+
+
 def _run_worker(arm: Arm, group: str) -> Outcome:
     limit = cases.PIN_FWHT_LIMIT if arm.name == LEGACY else max(cases.FWHT_WIDTHS)
     command: list[str | Path] = [*workers.command(__name__), arm.build.bin, device(arm.build), group]
     command.append(str(limit))
-    if arm.build.cuda and arm.name != LEGACY and int(arm.build.info["arch"].rstrip("af")) >= _AMPERE:
+    if arm.name != LEGACY and _arch(arm) >= _AMPERE:
         command.append("--strict")
+    if columns := _bf16_columns(arm):
+        command += ["--bf16", str(columns)]
     env = arm.env(**FEW_THREADS, **workers.python_path())
     completed = process.run(command, env=env, timeout=TIMEOUT_SECONDS)
     if completed.returncode != 0:
@@ -97,6 +115,7 @@ def _cases(group: str, width: int, *, strict: bool, on_cpu: bool) -> Cases:
         "fwht": cases.fwht(width),
         "matvec": cases.matvec(strict=strict, small=on_cpu, longest=longest),
         "more-matvec": cases.matvec(strict=strict, small=on_cpu, longest=longest, seed=1),
+        "wide": cases.wide(small=on_cpu),
         "graphs": cases.graphs(),
         "extremes": extremes.cases(strict=strict, small=on_cpu),
         "rope": rope.cases(),
@@ -110,14 +129,15 @@ def _work() -> None:
     parser = argparse.ArgumentParser(description="Run one group of reference cases, and print its outcome as JSON.")
     parser.add_argument("bin", type=Path, help="the folder of a build's binaries")
     parser.add_argument("device", help="such as CUDA0. The CPU gets fewer and smaller cases")
-    parser.add_argument("group", choices=[*GROUPS, *HARD_GROUPS, *rows.GROUPS])
+    parser.add_argument("group", choices=[*GROUPS, "wide", *HARD_GROUPS, *rows.GROUPS])
     parser.add_argument("width", type=int, help="of the widest FWHT, and on the CPU of the widest matrix")
     parser.add_argument("--strict", action="store_true", help="ask for all that our kernels promise")
+    parser.add_argument("--bf16", type=int, metavar="COLUMNS", help="allow for BF16 from so many columns on")
     parser.add_argument("--case", default="", metavar="TEXT", help="run only the cases whose name holds this")
     args = parser.parse_args()
     group = _cases(args.group, args.width, strict=args.strict, on_cpu=args.device == "CPU")
     chosen = (case for case in group if args.case in case[0])
-    print(json.dumps(asdict(compare(Backend(args.bin, args.device), chosen))))
+    print(json.dumps(asdict(compare(Backend(args.bin, args.device, args.bf16), chosen))))
 
 
 if __name__ == "__main__":

@@ -71,9 +71,10 @@ def _to_c(value: object) -> object:
 
 
 class Backend:
-    """One device of the ggml libraries in a build's folder."""
+    """One device of the ggml libraries in a build's folder. Its products may round to BF16 from `bf16_columns` on."""
 
-    def __init__(self, folder: Path, device: str) -> None:
+    def __init__(self, folder: Path, device: str, bf16_columns: int | None = None) -> None:
+        self.bf16_columns = bf16_columns
         # Symbol lookup in libggml also searches libggml-base, which it links.
         self._library = ctypes.CDLL(str(folder / "libggml.so"))
         self.invoke("backend_load_all_from_path", bytes(folder))
@@ -128,6 +129,7 @@ class Graph:
 
     def __init__(self, backend: Backend, max_tensors: int, cleanup: ExitStack) -> None:
         self._backend = backend
+        self.bf16_columns = backend.bf16_columns
         self._invoke = backend.invoke
         self._cleanup = cleanup
         self._size = max_tensors

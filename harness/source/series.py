@@ -61,6 +61,7 @@ class Patch:
     faults: tuple[Selection, ...] = ()
     references: tuple[str, ...] = ()
     shared_kernels: tuple[str, ...] = ()
+    bf16_columns: int = 0
 
     @property
     def test_files(self) -> list[str]:
@@ -223,8 +224,9 @@ def _value(kind: Any, value: object, where: str) -> Any:
         return tuple(_value(get_args(kind)[0], item, f"entry {n} of {where}") for n, item in enumerate(value, 1))
     if kind in (Patch, Selection):
         return _record(kind, value, where)
-    if not isinstance(value, bool if kind is bool else str):
-        raise ValueError(f"{where} must be {'true or false' if kind is bool else 'a string'}")
+    wanted, name = {bool: (bool, "true or false"), int: (int, "a whole number")}.get(kind, (str, "a string"))
+    if type(value) is not wanted:
+        raise ValueError(f"{where} must be {name}")
     return value
 
 

@@ -145,6 +145,15 @@ unsigned * ggml_cuda_counters(const ggml_backend_cuda_context &) {
     return counters.data();
 }
 
+static bool in_order;
+
+void * ggml_cuda_mailboxes(const ggml_backend_cuda_context &) {
+    static std::vector<float4> boxes(ggml_cuda_info().devices[0].nsm*GGML_CUDA_MAILBOX_BYTES_PER_SM/sizeof(float4));
+    GGML_ASSERT(std::none_of(boxes.begin(), boxes.end(), [](const float4 & box) { return __float_as_int(box.x); }));
+    in_order = true;
+    return boxes.data();
+}
+
 void emulated_launch(const ggml_cuda_kernel_launch_params & params, const std::function<void()> & thread) {
     const int n_threads = params.block_dims.x*params.block_dims.y*params.block_dims.z;
     GGML_ASSERT(n_threads > 0 && n_threads <= MAX_THREADS && params.block_dims.z <= 64);
@@ -156,9 +165,11 @@ void emulated_launch(const ggml_cuda_kernel_launch_params & params, const std::f
     kernel   = &thread;
     blockDim = params.block_dims;
     gridDim  = params.block_nums;
-    for (blockIdx = dim3(0, gridDim.y, 0); blockIdx.y-- > 0;) {
-        for (blockIdx.x = gridDim.x; blockIdx.x-- > 0;) {
-            run_block(params.shmem);
-        }
+    for (size_t n = (size_t) gridDim.x*gridDim.y, i = 0; i < n; ++i) {
+        const size_t block = in_order ? i : n - 1 - i;
+
+        blockIdx = dim3(block % gridDim.x, block/gridDim.x, 0);
+        run_block(params.shmem);
     }
+    in_order = false;
 }

@@ -5,7 +5,7 @@ import pytest
 from harness.check import backend_ops
 from harness.source.series import Selection
 
-from .test_matvec import decode_a_few_steps, run_cases
+from .test_matvec import decode_a_few_steps, hold_references, run_cases
 
 
 @pytest.mark.parametrize("op", ["GEMM_STEP", "GEMM_PROMPT"])
@@ -13,6 +13,15 @@ def test_every_format_agrees_with_the_cpu(emulate, op):
     emulator = emulate()
     assert run_cases(emulator, op) == emulator.count("PLANNED") > 0
     assert (emulator.count("MUL_MAT"), emulator.count("RMS_NORM"), emulator.count("SWIGLU")) == (0, 0, 0)
+
+
+@pytest.mark.parametrize(("group", "case"), [("wide", ""), ("extremes", "columns=8"), ("hazards", "")])
+def test_the_references_hold(emulate, group, case):
+    assert hold_references(emulate(), group, "--bf16", "5", "--case", case) == []
+
+
+def test_bf16_shows_unless_it_is_allowed_for(emulate):
+    assert len(hold_references(emulate(), "wide", "--case", "type=Q4_K")) == 1
 
 
 def test_a_feed_forward_block_is_three_launches(emulate):
@@ -23,18 +32,19 @@ def test_a_feed_forward_block_is_three_launches(emulate):
     assert {tuple(graph) for graph in emulator.graphs()} == {("PLANNED",) * 3}
 
 
-def test_a_layer_of_experts_agrees_with_the_cpu(emulate):
+@pytest.mark.parametrize("op", ["EXPERTS", "EXPERTS_SKIPPED"])
+def test_a_layer_of_experts_agrees_with_the_cpu(emulate, op):
     emulator = emulate()
-    assert run_cases(emulator, "EXPERTS") == emulator.count("PLANNED") > 0
+    assert run_cases(emulator, op) == emulator.count("PLANNED") > 0
     assert [op for op in ("MUL_MAT_ID", "ARGSORT", "ADD_ID", "ADD", "SOFT_MAX") if emulator.count(op)] == []
 
 
-def test_other_cards_take_the_experts_of_one_token_alone(emulate):
+def test_other_cards_take_the_experts_of_a_few_tokens_alone(emulate):
     emulator = emulate(GGML_CUDA_PORTABLE="1")
     chosen = Selection("EXPERTS", "type=q4_0,k=96,m=32,")
     outcome = backend_ops.judge(emulator.run(backend_ops.command(emulator.arm, chosen)))
     assert outcome.problems == []
-    assert emulator.count("MUL_MAT_ID") == outcome.cases * 2 / 3
+    assert emulator.count("MUL_MAT_ID") == outcome.cases / 3
 
 
 @pytest.mark.parametrize("model", ["tiny-qwen3moe", "tiny-qwen35moe", "tiny-gpt-oss"])

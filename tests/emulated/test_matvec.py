@@ -48,14 +48,17 @@ def test_siblings_of_any_formats_share_a_launch(emulate):
     assert emulator.count("MUL_MAT") == 1  # F16
 
 
+def hold_references(emulator, group, *flags):
+    worker = [sys.executable, "-m", references.__name__, emulator.arm.build.bin, "CPU", group, "2048", "--strict"]
+    done = emulator.run([*worker, *flags])
+    assert done.returncode == 0, done.stderr[-1000:]
+    assert emulator.count("PLANNED") > 0
+    return json.loads(done.stdout)["problems"]
+
+
 @pytest.mark.parametrize("group", ["matvec", "extremes", "hazards", "fusions"])
 def test_the_references_hold(emulate, group):
-    emulator = emulate()
-    worker = [sys.executable, "-m", references.__name__, emulator.arm.build.bin, "CPU", group, "2048", "--strict"]
-    done = emulator.run(worker)
-    assert done.returncode == 0, done.stderr[-1000:]
-    assert json.loads(done.stdout)["problems"] == []
-    assert emulator.count("PLANNED") > 0
+    assert hold_references(emulate(**ALONE), group) == []
 
 
 def decode_a_few_steps(cpu_build, emulator, model, folder):

@@ -2,11 +2,15 @@
 
 #include "ggml-cuda/common.cuh"
 
-static constexpr int GGML_CUDA_COUNTERS_PER_SM = 8;
+static constexpr int GGML_CUDA_COUNTERS_PER_SM      = 8;
+static constexpr int GGML_CUDA_MAILBOX_BYTES_PER_SM = 64*1024;
 
 // The context's counters of finished work, so many for each SM. They start at zero and each launch leaves them so,
 // which holds for any order of launches, replays and abandoned captures. The context's stream keeps two launches apart.
 unsigned * ggml_cuda_counters(const ggml_backend_cuda_context & ctx);
+
+// The same for the mailboxes in which blocks hand sums to each other.
+void * ggml_cuda_mailboxes(const ggml_backend_cuda_context & ctx);
 
 void ggml_cuda_free_counters(const ggml_backend_cuda_context & ctx);
 

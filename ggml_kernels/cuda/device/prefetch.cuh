@@ -8,3 +8,9 @@ static __device__ __forceinline__ void ggml_cuda_prefetch_bulk([[maybe_unused]] 
     asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" :: "l"(src), "r"(nbytes));
 #endif // defined(GGML_CUDA_USE_PDL) && CUDART_VERSION >= 12000 && __CUDA_ARCH__ >= GGML_CUDA_CC_HOPPER && __CUDA_ARCH__ < GGML_CUDA_CC_BLACKWELL
 }
+
+static __device__ __forceinline__ void ggml_cuda_prefetch_l1([[maybe_unused]] const void * p) {
+#if defined(__CUDA_ARCH__) && !defined(GGML_USE_HIP) && !defined(GGML_USE_MUSA)
+    asm volatile("prefetch.global.L1 [%0];" :: "l"(p));
+#endif // defined(__CUDA_ARCH__) && !defined(GGML_USE_HIP) && !defined(GGML_USE_MUSA)
+}

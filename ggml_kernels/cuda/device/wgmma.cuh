@@ -20,6 +20,13 @@ struct ggml_cuda_wgmma_matrix {
     }
 };
 
+// fma.rn.bf16x2, for making operands. It keeps subnormal numbers.
+static __device__ __forceinline__ uint32_t ggml_cuda_fma_bf16(const uint32_t a, const uint32_t b, const uint32_t c) {
+    uint32_t result;
+    asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(result) : "r"(a), "r"(b), "r"(c));
+    return result;
+}
+
 // Comes before the first product, and before any whose registers other instructions have written.
 static __device__ __forceinline__ void ggml_cuda_wgmma_fence() {
     asm volatile("wgmma.fence.sync.aligned;" ::: "memory");

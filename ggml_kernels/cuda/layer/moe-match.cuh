@@ -2,7 +2,7 @@
 
 // Finds the nodes of a layer of experts, as build_moe_ffn and its callers make them. Nothing here depends on the batch size or on addresses.
 
-#include "moe-kernels.cuh"
+#include "ggml-cuda/matmul/experts.cuh"
 
 static bool moe_is_vector(const ggml_tensor * t, const int64_t ne0) {
     return ggml_cuda_is_packed_f32(t) && ggml_is_vector(t) && t->ne[0] == ne0;
@@ -147,7 +147,7 @@ struct moe_router {
     const ggml_tensor * logits;
     const ggml_tensor * bias           = nullptr;
     const ggml_tensor * selection_bias = nullptr;
-    moe_route_args      args           = {}; // the steps alone
+    experts_router      args           = {}; // the steps alone
 };
 
 static std::optional<moe_router> moe_find_router(const moe_experts & e) {
@@ -197,7 +197,7 @@ static std::optional<moe_router> moe_find_router(const moe_experts & e) {
         r.nodes.push_back(ranked);
     }
     if (moe_is_softmax(t) || ggml_cuda_is_unary(t, GGML_UNARY_OP_SIGMOID)) {
-        r.args.score = t->op == GGML_OP_SOFT_MAX ? MOE_SCORE_SOFTMAX : MOE_SCORE_SIGMOID;
+        r.args.score = t->op == GGML_OP_SOFT_MAX ? EXPERTS_SCORE_SOFTMAX : EXPERTS_SCORE_SIGMOID;
         take();
     }
     if (t->op == GGML_OP_ADD && t->src[1]->op == GGML_OP_NONE && moe_is_vector(t->src[1], n_experts)) {

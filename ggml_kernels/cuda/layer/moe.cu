@@ -1,6 +1,7 @@
 #include "moe.cuh"
 
 #include "ggml-cuda/device/launch.cuh"
+#include "moe-kernel.cuh"
 #include "moe-match.cuh"
 
 // Each token reads the router for itself, so with more than this the backend's own product is quicker.
@@ -14,37 +15,23 @@ enum moe_reach {
     MOE_NORM,
 };
 
-static void moe_launch(ggml_backend_cuda_context & ctx, std::optional<moe_route_args> route, experts_job job, moe_sum_args sum) {
+static void moe_launch(ggml_backend_cuda_context & ctx, moe_logits_args args, experts_job job) {
     const experts_choices & choices = job.choices;
 
-    const size_t n_pairs = (size_t) choices.n_tokens*choices.n_slots();
+    ggml_cuda_pool_alloc<float> results(ctx.pool(), (size_t) choices.n_tokens*choices.n_slots()*job.sum.ne0);
+    ggml_cuda_pool_alloc<float> logits(ctx.pool(), (size_t) choices.n_tokens*(choices.n_experts + 1));
 
-    ggml_cuda_pool_alloc<float>   floats(ctx.pool(), n_pairs*(sum.ne0 + 1) + (size_t) choices.n_tokens*choices.n_experts);
-    ggml_cuda_pool_alloc<int32_t> ids(ctx.pool(), n_pairs);
-
-    if (route) {
-        job.choices.ids    = ids.get();
-        job.choices.stride = choices.n_used;
-
-        route->choices  = choices;
-        route->input    = job.input;
-        route->ids      = ids.get();
-        route->weights  = floats.get() + n_pairs*sum.ne0;
-        route->logits   = route->router ? route->weights + n_pairs : route->logits;
-        route->counters = ggml_cuda_counters(ctx);
-        sum.weights     = route->weights;
-
-        const dim3 blocks(std::max(1, route->router_blocks() + (route->shared_gate != nullptr)), choices.n_tokens);
-        ggml_cuda_share_sm(experts_route);
-        ggml_cuda_kernel_launch(experts_route, {blocks, dim3(MOE_THREADS), 0, ctx.stream()}, *route);
+    if (args.router) {
+        job.router.logits = args.logits = logits.get() + choices.n_tokens;
     }
-
-    ggml_cuda_experts_run(ctx, job, floats.get());
-
-    sum.terms   = floats.get();
-    sum.n_slots = choices.n_slots();
-    ggml_cuda_share_sm(experts_sum);
-    ggml_cuda_kernel_launch(experts_sum, {dim3((sum.ne0 - 1)/(4*MOE_SUM_THREADS) + 1, choices.n_tokens), dim3(MOE_SUM_THREADS), 0, ctx.stream()}, sum);
+    if (args.shared_gate) {
+        job.router.shared_logits = args.shared_logits = logits.get();
+    }
+    if (const int blocks = args.router_blocks() + (args.shared_gate != nullptr)) {
+        ggml_cuda_share_sm(experts_logits);
+        ggml_cuda_kernel_launch(experts_logits, {dim3(blocks, choices.n_tokens), dim3(MOE_THREADS), 0, ctx.stream()}, args);
+    }
+    ggml_cuda_experts_run(ctx, job, results.get());
 }
 
 static bool moe_claim(ggml_cuda_plan & plan, const int i, const moe_experts & e, const std::optional<moe_router> & router, const std::optional<moe_shared> & shared,
@@ -68,20 +55,24 @@ static bool moe_claim(ggml_cuda_plan & plan, const int i, const moe_experts & e,
         {e.gated, e.down},
     };
 
-    std::optional<moe_route_args> route;
+    job.sum = {floats(tail.result), floats(e.weights), floats(tail.residual), tail.scale, e.down.rows()};
+
+    moe_logits_args logits = {};
     if (reach >= MOE_CHOICE) {
         add(router->nodes);
-        route                 = router->args;
-        route->logits         = floats(router->logits);
-        route->bias           = floats(router->bias);
-        route->selection_bias = floats(router->selection_bias);
+        job.choices.ids           = nullptr;
+        job.router                = router->args;
+        job.router.logits         = floats(router->logits);
+        job.router.bias           = floats(router->bias);
+        job.router.selection_bias = floats(router->selection_bias);
     }
     if (reach >= MOE_PROJECTION) {
         if (job.choices.n_tokens > MOE_MAX_PROJECTED_TOKENS || !moe_is_projection(router->logits, e.input) || !aligned(router->logits->src[0])) {
             return false;
         }
         add({router->logits});
-        route->router = floats(router->logits->src[0]);
+        logits.router = floats(router->logits->src[0]);
+        logits.bias   = floats(router->bias ? router->bias : router->selection_bias);
     }
     if (reach >= MOE_NORM) {
         if (!norm.x) {
@@ -95,18 +86,21 @@ static bool moe_claim(ggml_cuda_plan & plan, const int i, const moe_experts & e,
         for (int k = 0; k < 3; ++k) {
             job.products[k/2].matrices.push_back({shared->matrices[k], nullptr, 0, shared->matrices[k]->ne[1]});
         }
-        route->shared_gate = floats(shared->gate);
+        logits.shared_gate = floats(shared->gate);
     }
     if (!ggml_cuda_experts_can_run(plan, job) || !aligned(tail.result) || !aligned(tail.residual) || (shared && !aligned(shared->gate))) {
         return false;
     }
 
-    // Only the last launch writes to the graph, and it reads nothing of it but the residual and any weights that are given.
+    logits.input     = job.input;
+    logits.n_experts = job.choices.n_experts;
+
+    // Only the last launch writes to the graph, and it no longer reads the input.
     fusion.may_alias = [&](const ggml_tensor * output, const ggml_tensor * input) {
-        return (input != tail.residual || input->data == output->data) && (route || input != e.weights);
+        const ggml_tensor * owner = ggml_cuda_skip_reshapes(input);
+        return input == tail.residual ? input->data == output->data : owner == ggml_cuda_skip_reshapes(e.input) || input == norm.x;
     };
-    const moe_sum_args sum = {nullptr, floats(e.weights), floats(tail.residual), floats(tail.result), tail.scale, e.down.rows(), 0};
-    fusion.launch = [=](ggml_backend_cuda_context & ctx) { moe_launch(ctx, route, job, sum); };
+    fusion.launch = [=](ggml_backend_cuda_context & ctx) { moe_launch(ctx, logits, job); };
     return plan.claim(i, std::move(fusion)) >= 0;
 }
 

@@ -1,3 +1,4 @@
+#include "experts-choose.cuh"
 #include "experts-sort.cuh"
 #include "gemm.cuh"
 #include "gemm-kernel.cuh"
@@ -10,6 +11,46 @@ static __global__ void experts_gemm(const gemm_args args) {
     gemm_block<N, /*experts =*/ true>(args);
 }
 
+// A warp for each token.
+__launch_bounds__(WARP_SIZE)
+static __global__ void experts_route(const experts_router router, const experts_choices choices, int32_t * ids, float * weights) {
+#ifdef SM90_AVAILABLE
+    __shared__ experts_chosen chosen;
+
+    ggml_cuda_pdl_lc();
+    ggml_cuda_pdl_sync();
+    experts_choose(router, choices, blockIdx.x, chosen);
+    if ((int) threadIdx.x < choices.n_slots()) {
+        ids[blockIdx.x*choices.n_slots() + threadIdx.x]     = chosen.ids[threadIdx.x];
+        weights[blockIdx.x*choices.n_slots() + threadIdx.x] = chosen.weights[threadIdx.x];
+    }
+#else
+    GGML_UNUSED_VARS(router, choices, ids, weights);
+    NO_DEVICE_CODE;
+#endif // SM90_AVAILABLE
+}
+
+// blockIdx.y is the token.
+__launch_bounds__(EXPERTS_THREADS)
+static __global__ void experts_sum(const experts_sum_args args, const float * terms, const int n_slots) {
+#ifdef SM90_AVAILABLE
+    ggml_cuda_pdl_lc();
+    ggml_cuda_pdl_sync();
+    if (const int i = 4*(blockIdx.x*EXPERTS_THREADS + threadIdx.x); i < args.ne0) {
+        experts_add_up(args, terms, args.weights + blockIdx.y*n_slots, n_slots, blockIdx.y, i);
+    }
+#else
+    GGML_UNUSED_VARS(args, terms, n_slots);
+    NO_DEVICE_CODE;
+#endif // SM90_AVAILABLE
+}
+
+template <typename Kernel, typename... Args>
+static void experts_launch(ggml_backend_cuda_context & ctx, const Kernel kernel, const dim3 blocks, const int threads, const Args &... args) {
+    ggml_cuda_share_sm(kernel);
+    ggml_cuda_kernel_launch(kernel, {blocks, dim3(threads), 0, ctx.stream()}, args...);
+}
+
 // A tile should hold all the columns of nearly every expert, since each further one expands the weights again.
 static gemm_kernel experts_select(const experts_choices & choices) {
     const int64_t mean = (int64_t) choices.n_tokens*choices.n_used/choices.n_experts;
@@ -18,12 +59,22 @@ static gemm_kernel experts_select(const experts_choices & choices) {
 }
 
 void ggml_cuda_experts_of_many(ggml_backend_cuda_context & ctx, const experts_job & job, float * dst) {
-    const experts_choices & choices = job.choices;
-    const gemm_kernel       kernel  = experts_select(choices);
+    experts_choices   choices = job.choices;
+    experts_sum_args  sum     = job.sum;
+    const gemm_kernel kernel  = experts_select(choices);
 
     const int n_experts = choices.n_experts + choices.shared;
     const int n_pairs   = choices.n_tokens*choices.n_slots();
     const int ncols     = n_pairs + (GGML_CUDA_BF16_COLUMNS - 1)*std::min(n_experts, n_pairs);
+
+    ggml_cuda_pool_alloc<int32_t> ids(ctx.pool(), n_pairs);
+    ggml_cuda_pool_alloc<float>   weights(ctx.pool(), n_pairs);
+    if (!choices.ids) {
+        experts_launch(ctx, experts_route, choices.n_tokens, WARP_SIZE, job.router, choices, ids.get(), weights.get());
+        choices.ids    = ids.get();
+        choices.stride = choices.n_slots();
+        sum.weights    = weights.get();
+    }
 
     ggml_cuda_pool_alloc<gemm_group> groups(ctx.pool(), n_experts + n_pairs/kernel.n);
     ggml_cuda_pool_alloc<int>        lists(ctx.pool(), 1 + ncols + n_pairs);
@@ -38,10 +89,8 @@ void ggml_cuda_experts_of_many(ggml_backend_cuda_context & ctx, const experts_jo
 
     const dim3 gather_blocks(((inputs[0].padded - 1)/(4*EXPERTS_THREADS) + 1)*(job.input.stride_slot ? choices.n_slots() : 1), choices.n_tokens);
 
-    ggml_cuda_share_sm(experts_sort);
-    ggml_cuda_share_sm(experts_gather);
-    ggml_cuda_kernel_launch(experts_sort,   {dim3((n_experts - 1)/EXPERTS_WARPS + 1), dim3(EXPERTS_THREADS), 0, ctx.stream()}, order);
-    ggml_cuda_kernel_launch(experts_gather, {gather_blocks, dim3(EXPERTS_THREADS), 0, ctx.stream()}, order, job.input, inputs[0], dst, job.products.back().rows());
+    experts_launch(ctx, experts_sort, (n_experts - 1)/EXPERTS_WARPS + 1, EXPERTS_THREADS, order);
+    experts_launch(ctx, experts_gather, gather_blocks, EXPERTS_THREADS, order, job.input, inputs[0], dst, job.products.back().rows());
 
     for (size_t step = 0; step < job.products.size(); ++step) {
         gemm_args args = {};
@@ -51,5 +100,8 @@ void ggml_cuda_experts_of_many(ggml_backend_cuda_context & ctx, const experts_jo
 
         const ggml_cuda_weights window = job.products[step].describe(args, dst, ggml_cuda_features_of(ctx.device).window_bytes);
         ggml_cuda_gemm_launch(ctx, args, kernel, choices.n_tokens <= kernel.n ? window : ggml_cuda_weights{});
+    }
+    if (sum.dst) {
+        experts_launch(ctx, experts_sum, dim3((sum.ne0 - 1)/(4*EXPERTS_THREADS) + 1, choices.n_tokens), EXPERTS_THREADS, sum, dst, choices.n_slots());
     }
 }

@@ -15,23 +15,29 @@ experts_input ggml_cuda_experts_input_of(const ggml_tensor * b) {
     return {(const float *) b->data, (int64_t) (b->nb[2]/sizeof(float)), stride_slot, (int) b->ne[0], nullptr, 0.0f, false};
 }
 
+// The mat-vec expands an expert once for each token that chose it, but three times as fast. Its blocks run together, so L2 serves the repeats.
+static bool experts_are_few(const experts_choices & choices) {
+    static const int k = getenv("K_PAIRS") ? atoi(getenv("K_PAIRS")) : 66;
+    return choices.n_tokens == 1 || (choices.n_tokens*choices.n_slots() <= k && choices.n_tokens*choices.n_used <= choices.n_experts);
+}
+
 bool ggml_cuda_experts_can_run(const ggml_cuda_plan & plan, const experts_job & job) {
     const ggml_cuda_features & device = ggml_cuda_features_of(plan.device_id());
 
-    const bool one = job.choices.n_tokens == 1;
+    const bool few = experts_are_few(job.choices);
     for (const experts_product & product : job.products) {
         const auto is_aligned = [](const experts_matrix & m) { return ggml_cuda_has_aligned_blocks(m.weights); };
-        if (!std::all_of(product.matrices.begin(), product.matrices.end(), is_aligned) || (one && !matvec_can_quantize(product.ne0(), device))) {
+        if (!std::all_of(product.matrices.begin(), product.matrices.end(), is_aligned) || (few && !matvec_can_quantize(product.ne0(), device))) {
             return false;
         }
     }
     const experts_input & input = job.input;
     return ((uintptr_t) input.x | (uintptr_t) input.weight | (input.stride_token | input.stride_slot)*sizeof(float)) % sizeof(float4) == 0 &&
-           job.choices.n_tokens <= UINT16_MAX && (one ? ampere_mma_available(plan.device().cc) : ggml_cuda_sm90_available(plan.device_id()));
+           job.choices.n_tokens <= UINT16_MAX && (few ? ampere_mma_available(plan.device().cc) : ggml_cuda_sm90_available(plan.device_id()));
 }
 
 void ggml_cuda_experts_run(ggml_backend_cuda_context & ctx, const experts_job & job, float * dst) {
-    (job.choices.n_tokens == 1 ? ggml_cuda_experts_of_one : ggml_cuda_experts_of_many)(ctx, job, dst);
+    (experts_are_few(job.choices) ? ggml_cuda_experts_of_few : ggml_cuda_experts_of_many)(ctx, job, dst);
 }
 
 static void experts_match(ggml_cuda_plan & plan, const int i) {

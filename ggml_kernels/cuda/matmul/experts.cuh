@@ -1,7 +1,7 @@
 #pragma once
 
 // Products of experts. Each token has a slot for each expert that it chose, and one more if all tokens share an expert.
-// One token takes the mat-vec, with blocks for each slot. Several are sorted by expert on the device, and take the product for many columns.
+// A few tokens take the mat-vec, with blocks for each slot. More are sorted by expert on the device, and take the product for many columns.
 
 #include "products.cuh"
 
@@ -10,7 +10,7 @@ static constexpr int EXPERTS_MAX_USED = WARP_SIZE - 1; // a lane for each slot
 
 // A slot whose id is no expert's gets zeros.
 struct experts_choices {
-    const int32_t * ids;
+    const int32_t * ids;    // or nullptr, if a router gives them
     int             stride; // between tokens
     int             n_used;
     int             n_experts;
@@ -18,6 +18,36 @@ struct experts_choices {
     bool            shared;
 
     __host__ __device__ int n_slots() const { return n_used + shared; }
+};
+
+enum experts_score {
+    EXPERTS_SCORE_LOGIT,
+    EXPERTS_SCORE_SOFTMAX,
+    EXPERTS_SCORE_SIGMOID,
+};
+
+//     scores  = score(logits + bias)
+//     ids     = the best of scores + selection_bias
+//     weights = scale * normalize(softmax(scores[ids])), where each step is optional
+struct experts_router {
+    const float * logits;        // [token][expert]
+    const float * shared_logits; // [token]: their sigmoid is the shared expert's weight, which is 1 without them
+    const float * bias;
+    const float * selection_bias;
+    experts_score score;
+    bool          softmax;
+    bool          normalize;
+    float         min_sum;
+    float         scale;
+};
+
+//     dst = scale * sum(weights * results) + residual
+struct experts_sum_args {
+    float *       dst;      // or nullptr, if there is no sum
+    const float * weights;  // [token][slot], unless a router gives them
+    const float * residual; // or nullptr
+    float         scale;
+    int           ne0;
 };
 
 // Columns of F32 values, after an RMS norm if they have one.
@@ -73,11 +103,13 @@ struct experts_product {
     }
 };
 
-// One product, or up and gate and then down. The result is [rows, slot, token].
+// One product, or up and gate and then down. Its results are [rows, slot, token], and may then be summed.
 struct experts_job {
     experts_choices              choices;
     experts_input                input;
     std::vector<experts_product> products;
+    experts_router               router = {};
+    experts_sum_args             sum    = {};
 };
 
 // Whether the node is a MUL_MAT_ID that the kernels can read. This does not depend on the batch size or on addresses.
@@ -92,7 +124,7 @@ void ggml_cuda_experts_run(ggml_backend_cuda_context & ctx, const experts_job & 
 bool ggml_cuda_experts_enabled();
 
 // The two halves of ggml_cuda_experts_run.
-void ggml_cuda_experts_of_one(ggml_backend_cuda_context & ctx, const experts_job & job, float * dst);
+void ggml_cuda_experts_of_few(ggml_backend_cuda_context & ctx, const experts_job & job, float * dst);
 void ggml_cuda_experts_of_many(ggml_backend_cuda_context & ctx, const experts_job & job, float * dst);
 
 GGML_CUDA_PASS(ggml_cuda_experts_pass);

@@ -10,16 +10,12 @@ static int gemm_shared_budget(const ggml_cuda_features & device) {
     return device.shared_per_block - 8*1024;
 }
 
-static size_t gemm_parts_bytes(const int n, const int blocks) {
-    return 2*blocks*GEMM_TILE_ROWS*n*sizeof(float);
-}
-
 // Completes args, which has the matrices, the input and its size. With experts, the matrices have the same number of rows.
 static ggml_cuda_kernel_launch_params gemm_configure(gemm_args & args, const int n, const ggml_cuda_features & device, cudaStream_t stream) {
     const bool experts = args.routing.groups;
 
-    args.chunks      = args.y.padded/QUANT_CHUNK;
-    args.col_tiles   = (args.ncols + n - 1)/n;
+    args.chunks      = init_fastdiv_values(args.y.padded/QUANT_CHUNK);
+    args.permuted    = args.next.data && args.matrices[0].rows % QUANT_CHUNK == 0;
     args.row_tiles   = 0;
     args.stage_bytes = 0;
 
@@ -39,9 +35,13 @@ static ggml_cuda_kernel_launch_params gemm_configure(gemm_args & args, const int
 
         args.stage_bytes = std::max(args.stage_bytes, GEMM_TILE_ROWS*m.stride_stage);
         if (i == 0 || !(args.gated || experts)) {
-            args.row_tiles += ((args.next.data ? args.next.padded : m.rows) - 1)/(GEMM_TILE_ROWS >> args.gated) + 1;
+            args.row_tiles += (m.rows - 1)/(GEMM_TILE_ROWS >> args.gated) + 1;
         }
     }
+
+    const int col_tiles = (args.ncols + n - 1)/n;
+    args.minor_tiles = init_fastdiv_values(experts ? args.row_tiles : col_tiles);
+    args.shares      = gemm_shares::of(args.row_tiles*col_tiles, args.chunks.z, device.nsm);
 
     const int fixed = gemm_activation_bytes(n) + GEMM_BARRIER_BYTES;
     args.stages = std::min(GEMM_MAX_STAGES, (gemm_shared_budget(device) - fixed)/args.stage_bytes);

@@ -1,7 +1,7 @@
 #pragma once
 
 // One chunk of a tile. A lane has a slice of each of two rows, expands them to BF16 in registers, and gives them to wgmma.
-// A weight is computed in F32 and rounded once, so it has all the range of its format.
+// BF16 has the range of F32, so no scale or activation overflows. Expanding is what bounds a step, so it works on pairs.
 
 #include "gemm-loader.cuh"
 #include "ggml-cuda/device/pin.cuh"
@@ -9,36 +9,45 @@
 
 #ifdef SM90_AVAILABLE
 
-// The weights of one sub-block of a slice.
+// The weights of one sub-block of a slice: weight = scale*(code - middle) + offset, where the difference is exact and the offset small.
 template <typename format>
 struct gemm_sub_block {
     static constexpr int groups = 32/format::group;
 
-    // A code in the second byte of this float is added to it.
-    static constexpr float base = 32768.0f;
+    // As the low byte of a BF16, a code is that many times 2^-133, which 2^127 brings to this.
+    static constexpr float unit = 1.0f/64;
 
     const format & x;
     const int      j;
-    float          scales[groups];
-    float          offsets[groups];
+    uint32_t       scales[groups];
+    uint32_t       offsets[groups];
 
     // Past the end of a row the bytes are anything, and the weights zero.
     __device__ __forceinline__ gemm_sub_block(const format & x, const int j, const bool exists) : x(x), j(j) {
 #pragma unroll
         for (int g = 0; g < groups; ++g) {
-            float minimum = 0.0f;
+            const float scale = x.scale(j*groups + g);
+
+            scales[g]  = exists ? both(scale*(1.0f/unit)) : 0;
+            offsets[g] = 0x80008000;
             if constexpr (format::has_minimum) {
-                minimum = exists ? x.minimum(j*groups + g) : 0.0f;
+                offsets[g] = exists ? both(fmaf(scale, middle(g), x.minimum(j*groups + g))) : 0;
             }
-            scales[g]  = exists ? x.scale(j*groups + g) : 0.0f;
-            offsets[g] = fmaf(scales[g], -(base + format::zero + 128*format::is_signed), minimum);
         }
     }
 
     // Weights i and i + 1.
     template <int i>
     __device__ __forceinline__ uint32_t pair() const {
-        return ggml_cuda_pack_bf16(weight<i>(), weight<i + 1>());
+        constexpr int g      = i/format::group;
+        constexpr int first  = byte_of(i);
+        constexpr int second = byte_of(i + 1);
+
+        const uint32_t codes = first/4 == second/4 ? __byte_perm(word(first/4), 0, 0x4040 + first % 4 + second % 4*0x100) :
+                                                     __byte_perm(word(first/4), word(second/4), 0x0400 + first % 4 + second % 4*0x100) & 0x00FF00FF;
+
+        const uint32_t less_middle = (uint32_t) __float_as_int(-middle(g)*unit)/0x10000*0x10001;
+        return ggml_cuda_fma_bf16(ggml_cuda_fma_bf16(codes, 0x7F007F00, less_middle), scales[g], offsets[g]);
     }
 
 private:
@@ -50,13 +59,10 @@ private:
         return byte;
     }
 
-    template <int i>
-    __device__ __forceinline__ float weight() const {
-        constexpr int byte = byte_of(i);
+    static __device__ __forceinline__ uint32_t both(const float value) { return ggml_cuda_pack_bf16(value, value); }
 
-        const uint32_t codes = x.codes(j, byte/4) ^ (format::is_signed ? 0x80808080 : 0);
-        return fmaf(__int_as_float(__byte_perm(codes, __float_as_int(base), 0x7404 + byte % 4*16)), scales[i/format::group], offsets[i/format::group]);
-    }
+    __device__ __forceinline__ float    middle(const int g) const { return format::zero + 128*format::is_signed + format::middle(j*groups + g); }
+    __device__ __forceinline__ uint32_t word(const int w)   const { return x.codes(j, w) ^ (format::is_signed ? 0x80808080 : 0); }
 };
 
 // What a warp keeps from one chunk to the next.

@@ -1,67 +1,55 @@
 #pragma once
 
-// From a warp's sums to results: the other parts of its tile, the bias or residual, and the gate. No warp waits for another.
+// From a warp's sums to results: the other parts of its tile, the bias or residual, and the gate.
 
 #include "gemm-schedule.cuh"
 #include "ggml-cuda/device/counters.cuh"
-#include "ggml-cuda/device/sm90.cuh"
+#include "ggml-cuda/device/mailbox.cuh"
 #include "ggml-cuda/unary.cuh"
-
-static_assert(GEMM_WARPS <= GGML_CUDA_COUNTERS_PER_SM, "each warp of a split tile has a counter");
 
 #ifdef SM90_AVAILABLE
 
-// Returns whether this warp is the last to finish a part of its rows, and so has their whole sums.
+// The mailbox for the lane's sums of columns 8*i on, from this block.
+template <int N>
+static __device__ __forceinline__ ggml_cuda_mailbox & gemm_mailbox(const gemm_args & args, const int block, const int i) {
+    static_assert(GEMM_TILE_ROWS*N*sizeof(float) <= GGML_CUDA_MAILBOX_BYTES_PER_SM, "a block sends one part at most");
+    return ((ggml_cuda_mailbox *) args.mailboxes + (block*(N/8)*GEMM_WARPS*WARP_SIZE + threadIdx.x))[i*GEMM_WARPS*WARP_SIZE];
+}
+
+// Adds the parts of the blocks before this one.
 template <int N, bool experts>
-static __device__ __forceinline__ bool gemm_merge(const gemm_args & args, const gemm_schedule<N, experts> & run, float (&sums)[N/2]) {
-    constexpr int at_once = N <= 32 ? 4 : N <= 64 ? 2 : 1; // parts whose loads are in flight
+static __device__ __forceinline__ void gemm_receive(const gemm_args & args, const gemm_schedule<N, experts> & run, float (&sums)[N/2]) {
+    constexpr int boxes   = N/8;
+    constexpr int at_once = N <= 32 ? 3 : 1; // parts whose loads are in flight
 
-    const int first_unit  = run.tile*args.chunks;
-    const int first_block = (uint32_t) first_unit/run.shares.share;
-    const int last_block  = (uint32_t) (first_unit + args.chunks - 1)/run.shares.share;
-
-    // A share is shorter than a tile, so a block has parts of two at most.
-    const auto part = [&](const int block, const int i) {
-        return args.parts + ((2*block + (block*run.shares.share < first_unit))*(N/8) + i)*GEMM_WARPS*WARP_SIZE + threadIdx.x;
-    };
-
-#pragma unroll
-    for (int i = 0; i < N/8; ++i) {
-        if (8*i < run.ncols) {
-            *part(blockIdx.x, i) = make_float4(sums[4*i], sums[4*i + 1], sums[4*i + 2], sums[4*i + 3]);
-        }
-    }
-    ggml_cuda_syncwarp();
-
-    unsigned * counter = args.counters + run.tile*GEMM_WARPS + threadIdx.x/WARP_SIZE;
-    if (!ggml_cuda_any(threadIdx.x % WARP_SIZE == 0 && ggml_cuda_arrives_last(counter, last_block - first_block + 1))) {
-        return false;
-    }
-    ggml_cuda_syncwarp();
-
-#pragma unroll
-    for (int i = 0; i < N/2; ++i) {
-        sums[i] = 0.0f;
-    }
 #pragma unroll 1
-    for (int block = first_block; block <= last_block; block += at_once) {
-        float4 terms[at_once][N/8];
+    for (int block = blockIdx.x - 1, left = run.begin; left > 0; block -= at_once, left -= at_once*run.shares.share) {
+        const auto exists = [&](const int k) { return k/boxes*run.shares.share < left && k % boxes*8 < run.ncols; };
+
+        float4 terms[at_once*boxes];
+        for (bool complete = false; !complete; ) {
 #pragma unroll
-        for (int i = 0; i < at_once*N/8; ++i) {
-            const bool exists = block + i/(N/8) <= last_block && i % (N/8)*8 < run.ncols;
-            terms[i/(N/8)][i % (N/8)] = exists ? __ldcg(part(block + i/(N/8), i % (N/8))) : make_float4(0.0f, 0.0f, 0.0f, 0.0f);
+            for (int k = 0; k < at_once*boxes; ++k) {
+                terms[k] = exists(k) ? gemm_mailbox<N>(args, block - k/boxes, k % boxes).peek() : make_float4(-0.0f, -0.0f, -0.0f, -0.0f);
+            }
+            complete = true;
+#pragma unroll
+            for (int k = 0; k < at_once*boxes; ++k) {
+                complete &= ggml_cuda_mailbox::has_come(terms[k]);
+            }
         }
 #pragma unroll
-        for (int i = 0; i < at_once*N/8; ++i) {
-            const float4 term = terms[i/(N/8)][i % (N/8)];
-
-            sums[i % (N/8)*4]     += term.x;
-            sums[i % (N/8)*4 + 1] += term.y;
-            sums[i % (N/8)*4 + 2] += term.z;
-            sums[i % (N/8)*4 + 3] += term.w;
+        for (int k = 0; k < at_once*boxes; ++k) {
+            if (exists(k)) {
+                gemm_mailbox<N>(args, block - k/boxes, k % boxes).clear();
+            }
+            sums[k % boxes*4]     += terms[k].x;
+            sums[k % boxes*4 + 1] += terms[k].y;
+            sums[k % boxes*4 + 2] += terms[k].z;
+            sums[k % boxes*4 + 3] += terms[k].w;
         }
     }
-    return true;
+    ggml_cuda_syncwarp();
 }
 
 // Sum 4*i + 2*h + e of a lane is of its row h, and of column 8*i + e from its first on.
@@ -109,11 +97,16 @@ static __device__ __forceinline__ void gemm_store(const gemm_args & args, const 
         args.glu_op == GGML_GLU_OP_SWIGLU ? gate(GGML_GLU_OP_SWIGLU) : args.glu_op == GGML_GLU_OP_GEGLU ? gate(GGML_GLU_OP_GEGLU) : gate(args.glu_op);
     }
 
+    // Each row also clears its share of the padding.
     if (args.next.data) {
-        char * const to[2] = {args.next.bf16_at(first_col, run.output(args, place)), args.next.bf16_at(first_col + 1, run.output(args, place))};
-        for_columns([&](const int col, const int i) {
-            *(uint16_t *) (to[col % 2] + col/2*4*GGML_CUDA_BF16_RUN) = ggml_cuda_pack_bf16(rows[0] < m.rows ? sums[i] : 0.0f, 0.0f);
-        });
+#pragma unroll 1
+        for (int row = rows[0] < m.rows ? rows[0] : INT_MAX; row < args.next.padded; row += m.rows) {
+            const int    position = ggml_cuda_bf16_position(row);
+            char * const to[2]    = {args.next.bf16_at(first_col, position), args.next.bf16_at(first_col + 1, position)};
+            for_columns([&](const int col, const int i) {
+                *(uint16_t *) (to[col % 2] + col/2*4*GGML_CUDA_BF16_RUN) = ggml_cuda_pack_bf16(row < m.rows ? sums[i] : 0.0f, 0.0f);
+            });
+        }
         return;
     }
 
@@ -131,10 +124,20 @@ static __device__ __forceinline__ void gemm_store(const gemm_args & args, const 
     });
 }
 
-// With few columns the biases are loaded while the parts are merged. With many there are no registers for that.
+// With few columns the biases are loaded while the other parts come. With many there are no registers for that.
 template <int N, bool experts>
 static __device__ __forceinline__ void gemm_finish(const gemm_args & args, const gemm_schedule<N, experts> & run, const int place, float (&sums)[N/2]) {
     constexpr bool early = N <= 64;
+
+    if (run.end < (int) args.chunks.z) {
+#pragma unroll
+        for (int i = 0; i < N/8; ++i) {
+            if (8*i < run.ncols) {
+                gemm_mailbox<N>(args, blockIdx.x, i).send(make_float4(sums[4*i], sums[4*i + 1], sums[4*i + 2], sums[4*i + 3]));
+            }
+        }
+        return;
+    }
 
     const bool has_bias = args.matrices[run.matrix].bias || args.matrices[run.matrix + args.gated].bias;
 
@@ -142,9 +145,7 @@ static __device__ __forceinline__ void gemm_finish(const gemm_args & args, const
     if (early && has_bias) {
         gemm_load_biases(args, run, place, biases);
     }
-    if (run.end - run.begin < args.chunks && !gemm_merge(args, run, sums)) {
-        return;
-    }
+    gemm_receive(args, run, sums);
     if (has_bias) {
         if (!early) {
             gemm_load_biases(args, run, place, biases);

@@ -6,6 +6,7 @@
 
 #include "gemm-dot.cuh"
 #include "gemm-epilogue.cuh"
+#include "ggml-cuda/device/prefetch.cuh"
 
 #ifdef SM90_AVAILABLE
 
@@ -23,6 +24,10 @@ static __device__ __forceinline__ void gemm_multiply(const gemm_args & args, gem
         const gemm_matrix & m = args.matrices[run.matrix];
 
         const uint32_t starts[2] = {(uint32_t) (uintptr_t) run.weights(args, place), (uint32_t) (uintptr_t) run.weights(args, place + 8)};
+
+        if (experts && (int) threadIdx.x < run.ncols) {
+            ggml_cuda_prefetch_l1(args.routing.targets + run.first_col + threadIdx.x);
+        }
 
         float sums[N/2] = {};
         quant_with_format((ggml_type) m.type, [&](auto * tag) {

@@ -3,7 +3,7 @@
 // The arguments of a product with many columns, and how its blocks share the work.
 //
 // A tile is 128 rows of weights by N columns. Blocks take whole tiles in turn. The tiles that would leave most SMs idle in a last round
-// are first shared out by chunks, and the last block to finish its part of one adds the parts up, always in the same order.
+// are first shared out by chunks, and the block that has the end of one adds the parts up, always in the same order.
 
 #include "ggml-cuda/quant/columns.cuh"
 #include "ggml-cuda/quant/formats.cuh"
@@ -56,17 +56,37 @@ struct gemm_routing {
     const int *        targets; // the column of dst that each column goes to
 };
 
+// The tiles before `split` are shared out, so many chunks to a block.
+struct gemm_shares {
+    int tiles;
+    int split;
+    int share;
+
+    // Adding up the parts takes about as long as a chunk.
+    static __host__ __device__ gemm_shares of(const uint32_t tiles, const uint32_t chunks, const uint32_t blocks) {
+        const uint32_t split = tiles % blocks;
+        const uint32_t least = (split*chunks + blocks - 1)/blocks;
+        const uint32_t parts = least > 0 ? chunks/least : 1;
+        const uint32_t share = parts < 2 ? least : (chunks - 1)/(parts < GEMM_MAX_PARTS ? parts : GEMM_MAX_PARTS) + 1;
+
+        return {(int) tiles, share + 1 < chunks ? (int) split : 0, (int) share};
+    }
+};
+
 struct gemm_args {
-    int  ne0;
-    int  chunks;
-    int  ncols;
-    int  n_matrices;
-    int  row_tiles;
-    int  col_tiles;
-    int  stages;
-    int  stage_bytes;
-    bool gated; // the matrices are pairs of up and gate, and a tile has 64 rows of each
-    bool constant_weights;
+    int   ne0;
+    int   ncols;
+    int   n_matrices;
+    uint3 chunks;      // fastdiv
+    uint3 minor_tiles; // fastdiv: those of columns, or with experts those of rows
+    int   row_tiles;
+    int   stages;
+    int   stage_bytes;
+    bool  gated;       // the matrices are pairs of up and gate, and a tile has 64 rows of each
+    bool  permuted;    // tiles go by the positions of `next`, so that a warp's stores are neighbors
+    bool  constant_weights;
+
+    gemm_shares shares; // unless the device decides
 
     ggml_glu_op glu_op;
     float       glu_limit;
@@ -75,34 +95,17 @@ struct gemm_args {
     ggml_cuda_columns next; // if it has data, the results go there as the input of another product
     gemm_routing      routing;
 
-    float4 *   parts; // two tiles for each block
-    unsigned * counters;
+    void * mailboxes; // a tile for each block
 
     gemm_matrix matrices[GGML_CUDA_MAX_SIBLINGS];
 };
 
-// The tiles before `split` are shared out, so many chunks to a block.
-struct gemm_shares {
-    int split;
-    int share;
-
-    // Adding up the parts takes about as long as a chunk.
-    __host__ __device__ gemm_shares(const int tiles, const int chunks, const int blocks) : split(tiles % blocks) {
-        const int least = (split*chunks + blocks - 1)/blocks;
-        const int parts = least > 0 ? chunks/least : 1;
-
-        share = parts < 2 ? least : (chunks - 1)/(parts < GEMM_MAX_PARTS ? parts : GEMM_MAX_PARTS) + 1;
-        split = share + 1 < chunks ? split : 0;
-    }
-};
-
-// The work of a block, as runs of the chunks of one tile.
+// The work of a block, as runs of the chunks of one tile. It goes through its share backwards, so that it sends a part before it waits for any.
 template <int N, bool experts>
 struct gemm_schedule {
-    int         tiles;
     gemm_shares shares;
-    int         unit;  // the next chunk of the split tiles
-    int         whole; // the next tile after those
+    int         unit;  // the end of what is left of its share
+    int         whole; // the next tile after that
 
     int tile;
     int begin;
@@ -117,19 +120,21 @@ struct gemm_schedule {
 
     // With experts this reads what the launch before has written.
     __device__ __forceinline__ explicit gemm_schedule(const gemm_args & args) :
-        tiles(args.row_tiles*(experts ? *args.routing.n_groups : args.col_tiles)), shares(tiles, args.chunks, gridDim.x),
-        unit(blockIdx.x*shares.share), whole(shares.split + blockIdx.x) {}
+        shares(experts ? gemm_shares::of(args.row_tiles * *args.routing.n_groups, args.chunks.z, gridDim.x) : args.shares),
+        unit(min((int) (blockIdx.x + 1)*shares.share, shares.split*(int) args.chunks.z)), whole(shares.split + blockIdx.x) {}
 
     __device__ __forceinline__ bool next(const gemm_args & args) {
-        if (const int last = min((int) (blockIdx.x + 1)*shares.share, shares.split*args.chunks); unit < last) {
-            tile  = (uint32_t) unit/args.chunks;
-            begin = unit - tile*args.chunks;
-            end   = min(args.chunks, begin + last - unit);
-            unit += end - begin;
-        } else if (whole < tiles) {
+        if (const int left = unit - blockIdx.x*shares.share; left > 0) {
+            const uint2 last = fast_div_modulo(unit - 1, args.chunks);
+
+            tile  = last.x;
+            end   = last.y + 1;
+            begin = max(end - left, 0);
+            unit -= end - begin;
+        } else if (whole < shares.tiles) {
             tile   = whole;
             begin  = 0;
-            end    = args.chunks;
+            end    = args.chunks.z;
             whole += gridDim.x;
         } else {
             return false;
@@ -147,9 +152,8 @@ struct gemm_schedule {
         return args.gated ? row_tile*(GEMM_TILE_ROWS/2) + place/16*8 + place % 8 : row_tile*GEMM_TILE_ROWS + place;
     }
 
-    // For the next product the outputs are its positions, so that a warp's stores are neighbors.
     __device__ __forceinline__ int row(const gemm_args & args, const int place) const {
-        return args.next.data ? ggml_cuda_bf16_value(output(args, place)) : output(args, place);
+        return args.permuted ? ggml_cuda_bf16_value(output(args, place)) : output(args, place);
     }
 
     // The last row stands in for those that a matrix lacks.
@@ -161,18 +165,18 @@ struct gemm_schedule {
 private:
     // Blocks that run at the same time have the same weights, which then come from memory once.
     __device__ __forceinline__ void locate(const gemm_args & args) {
+        const uint2 at = fast_div_modulo(tile, args.minor_tiles);
         if constexpr (experts) {
-            const int        index = (uint32_t) tile/args.row_tiles;
-            const gemm_group group = args.routing.groups[index];
+            const gemm_group group = args.routing.groups[at.x];
 
             matrix    = group.matrix << args.gated;
             expert    = group.expert;
-            row_tile  = tile - index*args.row_tiles;
+            row_tile  = at.y;
             first_col = group.first;
             ncols     = group.count;
         } else {
-            row_tile  = (uint32_t) tile/args.col_tiles;
-            first_col = (tile - row_tile*args.col_tiles)*N;
+            row_tile  = at.x;
+            first_col = at.y*N;
             ncols     = min(N, args.ncols - first_col);
             matrix    = 0;
 #pragma unroll

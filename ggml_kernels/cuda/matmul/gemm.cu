@@ -15,9 +15,7 @@ static __global__ void gemm_prepare(const float * x, const int ne0, const int64_
 void ggml_cuda_gemm_launch(ggml_backend_cuda_context & ctx, gemm_args args, const gemm_kernel & kernel, const ggml_cuda_weights & window) {
     const ggml_cuda_features & device = ggml_cuda_features_of(ctx.device);
 
-    ggml_cuda_pool_alloc<char> parts(ctx.pool(), gemm_parts_bytes(kernel.n, device.nsm));
-    args.parts    = (float4 *) parts.get();
-    args.counters = ggml_cuda_counters(ctx);
+    args.mailboxes = ggml_cuda_mailboxes(ctx);
 
     const ggml_cuda_kernel_launch_params params = gemm_configure(args, kernel.n, device, ctx.stream());
     ggml_cuda_share_sm(kernel.function, gemm_shared_budget(device));

@@ -37,7 +37,7 @@ static matvec_stage matvec_stage_of(const matvec_matrix & m, const int ncols) {
 
 // Shares the SMs out among the matrices. Returns the number of blocks.
 static int matvec_configure_blocks(matvec_args & args, const int nsm) {
-    const int n = args.gated || args.routing.ids ? 1 : args.n_matrices;
+    const int n = args.gated || args.experts ? 1 : args.n_matrices;
 
     // Siblings are small, so a block's time follows its turns, and their work as much as their bytes.
     int        shares[MATVEC_MAX_MATRICES] = {n == 1 ? nsm : 1, 1, 1, 1};
@@ -56,11 +56,13 @@ static int matvec_configure_blocks(matvec_args & args, const int nsm) {
         times[busiest] = time(busiest);
     }
 
+    const int multiple = args.experts ? 4 : 1; // their sum takes four rows at a time
+
     int blocks = 0;
     for (int i = 0; i < n; ++i) {
         matvec_matrix & m = args.matrices[i];
         m.first_block = blocks;
-        m.block_rows  = std::max(MATVEC_TILE_ROWS, matvec_ceil_div(m.rows, shares[i]));
+        m.block_rows  = std::max(MATVEC_TILE_ROWS, GGML_PAD(matvec_ceil_div(m.rows, shares[i]), multiple));
         blocks       += matvec_ceil_div(m.rows, m.block_rows);
     }
     for (int i = n; i < args.n_matrices; ++i) {

@@ -97,7 +97,7 @@ static __device__ __forceinline__ void matvec_rows_of(const matvec_args & args, 
         epilogue.load_biases(args, m);
     }
     if (quantizes) {
-        matvec_quantize_floats(args, args.floats.x + slot.index*args.routing.stride_input, activations, sums - MATVEC_SQUARES);
+        matvec_quantize_floats(args, args.floats.x + slot.input, activations, sums - MATVEC_SQUARES);
         __syncthreads();
     }
 

@@ -134,7 +134,7 @@ static __device__ __forceinline__ void matvec_look_ahead(const matvec_args & arg
     const int first = early ? 0 : next.early;
     const int end   = early ? next.early : next.late;
     if (first < end) {
-        ggml_cuda_prefetch_bulk(next.x + slot.expert*args.routing.stride_next + (int64_t) blockIdx.x*next.part + first, end - first);
+        ggml_cuda_prefetch_bulk(next.x + slot.expert*args.stride_next + (int64_t) blockIdx.x*next.part + first, end - first);
     }
 }
 

@@ -70,20 +70,12 @@ struct matvec_lookahead {
     int          late;  // bytes in all, once the block ends
 };
 
-// With experts, blockIdx.y is a slot: one of the token's choices, or after those its shared expert.
-struct matvec_routing {
-    const int32_t * ids;          // or nullptr
-    int             n_used;
-    int             n_experts;
-    int             stride_input; // floats between the slots
-    int64_t         stride_next;  // bytes between the experts of the next launch
-};
-
-// A launch with no experts has only this one.
+// With experts, each has blocks of its own. A launch with none has only this slot.
 struct matvec_slot {
-    int index  = 0;
-    int expert = 0;
-    int matrix = 0; // the first of its own
+    int     index  = 0; // of its column of results
+    int     expert = 0;
+    int     matrix = 0; // the first of its own
+    int64_t input  = 0; // its first float
 };
 
 struct matvec_args {
@@ -98,6 +90,9 @@ struct matvec_args {
     bool gated;      // the two matrices are up and gate, of one type
     bool constant_weights;
 
+    bool    experts;     // the matrices are of one shape, and a block has one of them, or one pair
+    int64_t stride_next; // bytes between the experts of the next launch
+
     // Shared memory has the rings, then these.
     int sums_offset;
     int activations_offset;
@@ -106,7 +101,6 @@ struct matvec_args {
     float       glu_limit;
 
     matvec_floats     floats;
-    matvec_routing    routing;
     ggml_cuda_columns y;
 
     matvec_matrix    matrices[MATVEC_MAX_MATRICES];

@@ -37,9 +37,9 @@ static std::optional<matvec_source> matvec_norm_of(const ggml_tensor * t) {
     return matvec_source{norm->src[0], t != norm ? t->src[1] : nullptr, norm};
 }
 
-// Whether t is a sum that no mat-vec's epilogue can do. That takes a launch anyway, which may as well do the norm and quantize once.
-static bool matvec_is_loose_sum(const ggml_tensor * t) {
-    return t->op == GGML_OP_ADD && t->src[0]->op != GGML_OP_MUL_MAT && t->src[1]->op != GGML_OP_MUL_MAT;
+// Whether t is a sum that no product's epilogue does. That takes a launch anyway, which may as well do the norm and quantize once.
+static bool matvec_is_loose_sum(const ggml_cuda_plan & plan, const int i, const ggml_tensor * t) {
+    return t->op == GGML_OP_ADD && t->src[0]->op != GGML_OP_MUL_MAT && t->src[1]->op != GGML_OP_MUL_MAT && plan.is_free(plan.find(t, i));
 }
 
 static matvec_args matvec_describe(const ggml_cuda_products & products) {
@@ -110,7 +110,7 @@ static bool matvec_claim_from(ggml_cuda_plan & plan, const int i, const ggml_cud
 
 bool ggml_cuda_matvec_claim(ggml_cuda_plan & plan, const int i, const ggml_cuda_products & products, const matvec_selector select) {
     const auto norm = matvec_norm_of(products.input());
-    return (norm && !matvec_is_loose_sum(norm->x) && matvec_claim_from(plan, i, products, *norm, select)) ||
+    return (norm && !matvec_is_loose_sum(plan, i, norm->x) && matvec_claim_from(plan, i, products, *norm, select)) ||
            matvec_claim_from(plan, i, products, {products.input()}, select);
 }
 

@@ -53,6 +53,9 @@ struct quant_format {
     static constexpr bool is_signed   = false;
     static constexpr bool has_minimum = false;
 
+    // With a minimum, a code of group g near the middle of their range.
+    static constexpr __host__ __device__ int middle(const int /*g*/) { return 0; }
+
     // Which weight of a sub-block is byte b of word w. A product orders its activations to match, so a format takes what is cheapest.
     static constexpr __host__ __device__ int order(const int w, const int b) { return 4*w + b; }
 };

@@ -7,6 +7,8 @@ struct quant_q2_K : quant_format<GGML_TYPE_Q2_K, block_q2_K, QK_K> {
     static constexpr int  group       = 16;
     static constexpr bool has_minimum = true;
 
+    static constexpr __host__ __device__ int middle(const int g) { return 3 << 2*(g/2) >> 1; }
+
     quant_bytes<8>  scales, minimums;
     quant_bytes<32> qs;
     quant_bytes<4>  dm;

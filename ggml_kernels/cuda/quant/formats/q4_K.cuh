@@ -27,6 +27,8 @@ struct quant_k_header {
 struct quant_q4_K : quant_format<GGML_TYPE_Q4_K, block_q4_K, QK_K> {
     static constexpr bool has_minimum = true;
 
+    static constexpr __host__ __device__ int middle(const int g) { return g % 2 ? 128 : 8; }
+
     quant_k_header  header;
     quant_bytes<64> qs;
 

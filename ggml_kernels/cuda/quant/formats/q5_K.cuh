@@ -6,6 +6,8 @@
 struct quant_q5_K : quant_format<GGML_TYPE_Q5_K, block_q5_K, QK_K> {
     static constexpr bool has_minimum = true;
 
+    static constexpr __host__ __device__ int middle(const int /*g*/) { return 16; }
+
     quant_k_header  header;
     quant_bytes<32> high;
     quant_bytes<64> qs;

@@ -2,6 +2,7 @@
 
 // PTX's wgmma, with the layouts that the real header describes. Each warp does its own rows, at once.
 
+#include "ggml-cuda/device/bf16.cuh"
 #include "ggml-cuda/device/sm90.cuh"
 
 struct ggml_cuda_wgmma_matrix {
@@ -11,6 +12,14 @@ struct ggml_cuda_wgmma_matrix {
 
     uint64_t at(const int offset) const { return (uintptr_t) data + offset; }
 };
+
+__attribute__((noinline)) inline uint32_t ggml_cuda_fma_bf16(const uint32_t a, const uint32_t b, const uint32_t c) {
+    const auto half = [&](const int shift) {
+        const auto of = [&](const uint32_t word) { return (double) __int_as_float(word >> shift << 16); };
+        return (float) (of(a)*of(b) + of(c));
+    };
+    return ggml_cuda_pack_bf16(half(0), half(16));
+}
 
 inline void ggml_cuda_wgmma_fence() {}
 inline void ggml_cuda_wgmma_commit() {}
