@@ -37,7 +37,7 @@ _CACHE_BYTES_A_TOKEN = 1 << 20
 
 def new_result(lineup: Lineup, series: Series, only: Sequence[str], flags: list[str]) -> Result:
     """A result with this run's conditions, and no rows yet."""
-    off = lineup.legacy.patches_off(series)
+    off = lineup.legacy.patches_off(series) & {patch.name for patch in series.patches if patch.toggle or patch.kernels}
     named = ",".join(patch.name for patch in series.patches if patch.name in only) or None
     return Result(
         FORMAT,
