@@ -12,7 +12,7 @@ from harness.check.result import CheckFile
 from harness.console import note
 from harness.errors import CheckFailed, UserError
 from harness.measure.result import Result
-from harness.report import analysis, checks, evaluation, files, folding, gate, notes, quality, text
+from harness.report import advice, analysis, checks, evaluation, files, folding, gate, notes, quality, text
 
 
 class Format(StrEnum):
@@ -36,8 +36,8 @@ def show(outcome: files.ResultFile, format: Format = Format.TABLE, path: Path | 
         _fail("the A/B", analysis.failures(outcome))
     else:
         report = text.of(outcome)
-        advice = notes.advice(outcome, path) if path and format is Format.TABLE else []
-        _print("the A/B", replace(report, caveats=report.caveats + advice), format)
+        hints = notes.advice(outcome, path) if path and format is Format.TABLE else []
+        _print("the A/B", replace(report, caveats=report.caveats + hints + advice.for_models(outcome)), format)
 
 
 def _print(subject: str, report: text.Report, format: Format) -> None:
