@@ -23,7 +23,7 @@ install_project() {
         "$python" -m venv "$venv" >&2 ||
             fail "could not make a virtual environment. On Debian and Ubuntu: sudo apt install python3-venv"
     fi
-    (cd "$root" && "$venv/bin/python" -m pip install --quiet --disable-pip-version-check --editable ".${1:+[$1]}" >&2) ||
+    (cd "$root" && "$venv/bin/python" -m pip install --quiet --disable-pip-version-check --no-user --editable ".${1:+[$1]}" >&2) ||
         fail "could not install the dependencies; pip's message is above."
     echo "$wanted" >"$stamp"
 }

@@ -3,11 +3,12 @@
 import json
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Self
 
 from harness import paths, process
-from harness.build import gpu, native, runtime, toolkit
+from harness.build import cmake, gpu, identity, native, runtime, toolkit
 from harness.build.cmake import BuildFolder
 from harness.build.toolkit import Toolkit
 from harness.console import note
@@ -47,17 +48,25 @@ _QUICK_OPTIONS = (
 
 @dataclass(frozen=True)
 class Build:
-    """A folder of binaries, and what they were made from."""
+    """A folder of binaries, and what they were made from. `card` has the variable that holds them to one GPU."""
 
     bin: Path
     cuda: bool
     info: dict[str, str]
     library_dirs: tuple[Path, ...] = ()
+    card: dict[str, str] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, folder: BuildFolder, cuda: Toolkit | None, info: dict[str, str]) -> Self:
+        """That in a build folder."""
+        if cuda is None:
+            return cls(folder.path / "bin", False, info)
+        return cls(folder.path / "bin", True, info, cuda.runtime_folders(), gpu.holding())
 
     def env(self) -> dict[str, str]:
-        """The variables with which the binaries find their own libraries and CUDA's."""
+        """The variables with which the binaries find their own libraries, CUDA's, and the GPU."""
         folders = [self.bin, *self.library_dirs, os.environ.get("LD_LIBRARY_PATH")]
-        return {"LD_LIBRARY_PATH": os.pathsep.join(str(folder) for folder in folders if folder)}
+        return {"LD_LIBRARY_PATH": os.pathsep.join(str(folder) for folder in folders if folder)} | self.card
 
 
 def choose_arch(*, cpu: bool, arch: str | None) -> str | None:
@@ -67,6 +76,15 @@ def choose_arch(*, cpu: bool, arch: str | None) -> str | None:
     if cpu:
         raise UserError("--cpu and --arch do not go together. Pass one of them.")
     return gpu.parse_arch(arch)
+
+
+def choose_archs(*, cpu: bool, archs: Sequence[str]) -> str | None:
+    """The same for several GPUs, such as "86-120": those named, or else all of this machine's."""
+    named = {str(choose_arch(cpu=cpu, arch=arch)) for arch in archs}
+    chosen = named if named or cpu else {card.arch for card in gpu.visible()}
+    if not chosen and not cpu:
+        note(NO_GPU)
+    return "-".join(sorted(chosen, key=lambda arch: (gpu.number(arch), arch))) or None
 
 
 def common_options(checkout: Checkout, library_dirs: Sequence[Path] = ()) -> list[str]:
@@ -82,24 +100,46 @@ def _is_quick() -> bool:
     return os.environ.get(QUICK) == "1"
 
 
+def host_folder(checkout: Checkout, name: str, options: Sequence[str] = ()) -> BuildFolder:
+    """A build folder without CUDA, ready for Ninja. `options` override the common ones."""
+    folder = BuildFolder(checkout, f"{name}-quick" if _is_quick() else name)
+    if not folder.path.exists():
+        paths.require_space(folder.path, _CPU_BUILD_BYTES)
+    folder.configure([*common_options(checkout), *(_QUICK_OPTIONS if _is_quick() else ()), *options])
+    return folder
+
+
 def configured(checkout: Checkout, cuda: Toolkit | None, arch: str | None) -> BuildFolder:
     """The checkout's build folder for `arch`, or for the CPU, ready for Ninja."""
-    folder = BuildFolder(checkout, f"build-sm{arch}" if cuda else "build-cpu-quick" if _is_quick() else "build-cpu")
+    if cuda is None:
+        return host_folder(checkout, "build-cpu")
+    folder = BuildFolder(checkout, f"build-sm{arch}")
     if not folder.path.exists():
-        paths.require_space(folder.path, CUDA_BUILD_BYTES if cuda else _CPU_BUILD_BYTES)
-    options = common_options(checkout, cuda.runtime_folders() if cuda else ())
-    if cuda:
-        options += [
-            "-DGGML_CUDA=ON",
-            "-DGGML_CUDA_NCCL=OFF",
-            f"-DCMAKE_CUDA_ARCHITECTURES={arch}-real",
-            f"-DCUDAToolkit_ROOT={cuda.root}",
-            f"-DCMAKE_CUDA_COMPILER={cuda.nvcc}",
-        ]
-    elif _is_quick():
-        options += _QUICK_OPTIONS
-    folder.configure(options)
+        paths.require_space(folder.path, CUDA_BUILD_BYTES)
+    cmake.add_ccache()
+    options = [
+        "-DGGML_CUDA=ON",
+        "-DGGML_CUDA_NCCL=OFF",
+        "-DCMAKE_CUDA_ARCHITECTURES=" + ";".join(f"{each}-real" for each in str(arch).split("-")),
+        f"-DCUDAToolkit_ROOT={cuda.root}",
+        f"-DCMAKE_CUDA_COMPILER={cuda.nvcc}",
+    ]
+    folder.configure([*common_options(checkout, cuda.runtime_folders()), *options])
     return folder
+
+
+def describe(checkout: Checkout, digest: str, cuda: Toolkit | None, arch: str | None) -> dict[str, str]:
+    """The `info` of a build of the series with this digest."""
+    info = {
+        "upstream": checkout.pin,
+        "tree": checkout.head,
+        "series": digest,
+        "arch": arch or "cpu",
+        "compiler": process.output([native.compiler(), "--version"], "run the C++ compiler").splitlines()[0],
+    }
+    if cuda:
+        return info | {"cuda": cuda.version(), "cccl": cuda.cccl_version()}
+    return info | ({"optimized": "ggml alone"} if _is_quick() else {})
 
 
 def ensure(
@@ -121,30 +161,19 @@ def ensure(
     patches = series.load()
     with paths.cache_lock():
         checkout = tree.stock(patches.pin) if base else tree.apply(patches, only=only)
-        info = {
-            "upstream": patches.pin.commit,
-            "tree": checkout.head,
-            "series": "none" if base else patches.digest(),
-            "arch": arch or "cpu",
-            "compiler": process.output([native.compiler(), "--version"], "run the C++ compiler").splitlines()[0],
-        }
-        cuda = None
-        if arch:
-            cuda = toolkit.ensure()
-            cuda.require_arch(arch)
-            info |= {"cuda": cuda.version(), "cccl": cuda.cccl_version()}
-        elif _is_quick():
-            info["optimized"] = "ggml alone"
+        cuda = toolkit.ensure([arch]) if arch else None
+        info = describe(checkout, "none" if base else patches.digest(), cuda, arch)
         if cuda and not base and targets == TOOLS:
             targets = (*TOOLS, *UPSTREAM_TESTS)
         folder = configured(checkout, cuda, arch)
+        identity.write(folder, patches)
+        if cuda:
+            native.build_tracer(folder, cuda)  # If it cannot be compiled, that shows before the long build.
         folder.build(["ggml-cpu", *(["ggml-cuda"] if cuda else []), *targets, *(["llama-server"] if server else [])])
         if not base and _CASES in targets:
             _require_cases_compiled(folder, patches, only)
         native.build_decoder(folder)
-        if cuda:
-            native.build_tracer(folder, cuda)
-    return Build(folder.path / "bin", cuda is not None, info, cuda.runtime_folders() if cuda else ())
+    return Build.of(folder, cuda, info)
 
 
 def _require_cases_compiled(folder: BuildFolder, patches: Series, only: str | None) -> None:
@@ -191,4 +220,4 @@ def _carried(root: Path, *, base: bool, arch: str | None) -> Build:
         return Build(folder, False, info)
     if not gpu.runs(built_for=info["arch"], on=arch):
         raise UserError(f"this bundle was built for {info['arch']}. Make one with `harness bundle --arch {arch}`.")
-    return Build(folder, True, info, runtime.library_folders(info["cuda"]))
+    return Build(folder, True, info, runtime.library_folders(info["cuda"]), gpu.holding())

@@ -1,6 +1,7 @@
 """Drives CMake and Ninja in one build folder, with progress, a log, and the first error quoted."""
 
 import json
+import math
 import os
 import re
 import shlex
@@ -11,9 +12,10 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
-from rich.progress import MofNCompleteColumn, Progress
+from rich.progress import BarColumn, MofNCompleteColumn, Progress
 
 from harness import console, paths, process
+from harness.build import conda
 from harness.errors import UserError
 from harness.source.checkout import Checkout
 
@@ -24,8 +26,25 @@ _SECONDS_BETWEEN_NOTES = 15
 
 
 def search_path() -> str:
-    """PATH, led by the folder in which pip put CMake and Ninja."""
-    return os.pathsep.join([sysconfig.get_path("scripts"), os.environ.get("PATH", os.defpath)])
+    """PATH, led by the folder in which pip put CMake and Ninja, and followed by the cache's ccache."""
+    ccache = [str(prefix / "bin")] if conda.is_complete(prefix := conda.location("ccache")) else []
+    return os.pathsep.join([sysconfig.get_path("scripts"), os.environ.get("PATH", os.defpath), *ccache])
+
+
+def add_ccache() -> None:
+    """Set ccache up if the machine has none. A build needs none, so a failure is only reported."""
+    if not shutil.which("ccache", path=search_path()) and conda.can_give(prefix := conda.location("ccache")):
+        try:
+            conda.ensure(prefix, ["ccache"])
+        except UserError as error:
+            console.note(f"building without ccache: {error}")
+
+
+def time_left(done: int, total: int, seconds: float) -> str:
+    """An estimate from the pace so far, once there is one."""
+    if seconds < _SECONDS_BETWEEN_NOTES or not 0 < done < total:
+        return ""
+    return f"about {math.ceil(seconds / done * (total - done) / 60)} min left"
 
 
 def jobs() -> int:
@@ -111,13 +130,17 @@ class BuildFolder:
         """Bring the targets up to date."""
         self.run(["ninja", f"-j{jobs()}", *targets])
 
+    def prefer(self, programs: Path) -> None:
+        """Have the steps that follow look in this folder first."""
+        self._env["PATH"] = os.pathsep.join([str(programs), self._env["PATH"]])
+
     def run(self, command: process.Command) -> None:
         """Run one step of the build in this folder, and log its output."""
         self.path.mkdir(exist_ok=True)
         label = f"building {self.path.parent.name}/{self.path.name}"
         lines = []
-        next_note = 0.0
-        columns = (*Progress.get_default_columns(), MofNCompleteColumn())
+        start = next_note = time.monotonic()
+        columns = ("{task.description}", BarColumn(), MofNCompleteColumn(), "{task.fields[left]}")
         with (
             self.log.open(self._log_mode, encoding="utf-8", buffering=1) as log,
             Progress(*columns, console=console.stderr, transient=True, disable=not console.stderr.is_terminal) as bar,
@@ -125,14 +148,15 @@ class BuildFolder:
         ):
             self._log_mode = "a"
             log.write(f"$ {shlex.join(map(str, command))}\n")
-            task = bar.add_task(label, total=None)
+            task = bar.add_task(label, total=None, left="")
             for line in child.stdout or ():
                 log.write(line)
                 lines.append(line)
                 if step := _STEP.match(line):
-                    bar.update(task, completed=int(step[1]), total=int(step[2]))
+                    left = time_left(int(step[1]), int(step[2]), time.monotonic() - start)
+                    bar.update(task, completed=int(step[1]), total=int(step[2]), left=left)
                     if bar.disable and time.monotonic() >= next_note:
-                        console.note(f"{label}: {line.rstrip()}")
+                        console.note(f"{label}: {line.rstrip()}{f' ({left})' if left else ''}")
                         next_note = time.monotonic() + _SECONDS_BETWEEN_NOTES
             status = child.wait()
         if status != 0:

@@ -1,4 +1,4 @@
-"""The one of upstream's CPU backends that suits this machine best."""
+"""Upstream's backends for particular CPUs: all of them, or the one that suits this machine best."""
 
 import ctypes
 import tempfile
@@ -19,8 +19,8 @@ def _score(detector: Path) -> int:
         return int(ctypes.CDLL(str(library)).ggml_backend_score())
 
 
-def build(checkout: Checkout) -> list[Path]:
-    """Build the variant that ggml would choose here, if it knows one for this CPU.
+def build(checkout: Checkout, *, every: bool = False) -> list[Path]:
+    """Build `every` variant, or else the one that ggml would choose here, if it knows one for this CPU.
 
     Each variant takes long to compile, but its test for the CPU's features is a small target of its own.
     """
@@ -35,6 +35,6 @@ def build(checkout: Checkout) -> list[Path]:
     if not detectors:
         return []
     folder.build([variant + _DETECTOR for variant in detectors])
-    best = max(detectors, key=lambda variant: _score(detectors[variant]))
-    folder.build([best])
-    return [folder.path / "bin" / f"lib{best}.so"]
+    chosen = list(detectors) if every else [max(detectors, key=lambda variant: _score(detectors[variant]))]
+    folder.build(chosen)
+    return [folder.path / "bin" / f"lib{variant}.so" for variant in chosen]

@@ -1,14 +1,18 @@
 """What this machine has, what it lacks, and the command that mends it."""
 
 import os
+import re
 import shutil
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal
 
+from packaging.version import Version
+
 from harness import paths, process
-from harness.build import builds, cmake, gpu, native, toolkit
+from harness.build import builds, cmake, conda, cuda_releases, extras, gpu, native, toolkit, toolkit_setup
 from harness.errors import UserError
+from harness.source.checkout import OLDEST_GIT
 
 
 @dataclass(frozen=True)
@@ -23,17 +27,22 @@ class Finding:
 
 def examine() -> list[Finding]:
     """Look at the machine, and change nothing. A bundle needs no build tools."""
-    card = gpu.detect()
+    try:
+        cards = gpu.visible()
+    except UserError as error:
+        return [Finding("GPU", "missing", str(error)), *([] if paths.bundle_root() else _programs()), _disk()]
     if paths.bundle_root():
-        return [_gpu(card), _bundle(), _disk()]
-    return [_gpu(card), *_cuda(card), *_programs(), _disk()]
+        return [*_gpus(cards), _bundle(), _disk()]
+    return [*_gpus(cards), *_cuda(cards), *_programs(), *_extras(), _disk()]
 
 
-def _gpu(card: gpu.Gpu | None) -> Finding:
-    if card is None:
+def _gpus(cards: list[gpu.Gpu]) -> Iterator[Finding]:
+    if not cards:
         remedy = "Install NVIDIA's driver, or pack for another machine: harness bundle --arch SM"
-        return Finding("GPU", "warning", "no NVIDIA GPU or driver, so no CUDA patch can run here", remedy)
-    return Finding("GPU", "ok", f"{card.name}, sm_{card.arch}, {card.memory / 2**30:.0f} GiB, driver {card.driver}")
+        yield Finding("GPU", "warning", "no NVIDIA GPU or driver, so no CUDA patch can run here", remedy)
+    for card in cards:
+        memory = f"{card.memory / 2**30:.0f} GiB, " if card.memory else ""
+        yield Finding("GPU", "ok", f"{card.name}, sm_{card.arch}, {memory}driver {card.driver}")
 
 
 def _bundle() -> Finding:
@@ -44,20 +53,24 @@ def _bundle() -> Finding:
     return Finding("bundle", "ok", f"arch {build.info['arch']}, tree {build.info['tree'][:12]}")
 
 
-def _cuda(card: gpu.Gpu | None) -> Iterator[Finding]:
-    chosen = toolkit.find()
-    for own in toolkit.installed():
-        if own == chosen:
-            break
-        yield Finding("toolkit", "warning", f"{own.root} is passed over: it lacks {', '.join(own.missing())}")
-    if chosen:
-        yield Finding("toolkit", "ok", f"CUDA {chosen.version()}, CCCL {chosen.cccl_version()}, in {chosen.root}")
+def _cuda(cards: list[gpu.Gpu]) -> Iterator[Finding]:
+    archs = sorted({card.arch for card in cards})
+    driver = cards[0].driver if cards else None
+    for each in toolkit.every():
+        if not (objection := each.objection(archs, driver)):
+            yield Finding("toolkit", "ok", f"CUDA {each.version()}, CCCL {each.cccl_version()}, in {each.root}")
+            return
+        yield Finding("toolkit", "warning", f"{each.root} is passed over: {objection}")
+    try:
+        version = cuda_releases.choose(archs, driver).version
+        toolkit_setup.require_client(root := toolkit.managed(version).root, version)
+        if toolkit_setup.is_there(root, version):
+            raise UserError(f"Mend what stops {root}, or set CUDA_HOME to another toolkit.")
+    except UserError as error:
+        yield Finding("toolkit", "missing", "no CUDA toolkit that suits", str(error))
     else:
-        remedy = f"harness build{'' if card else ' --arch SM'} (sets up CUDA {toolkit.MANAGED_VERSION} in the cache)"
-        yield Finding("toolkit", "warning", "no complete CUDA toolkit", remedy)
-    if card and chosen in (None, toolkit.managed()) and int(card.driver.partition(".")[0]) < toolkit.MANAGED_DRIVER:
-        remedy = f"Install driver {toolkit.MANAGED_DRIVER} or later, or set CUDA_HOME to an older, complete toolkit"
-        yield Finding("driver", "missing", f"{card.driver} is too old for CUDA {toolkit.MANAGED_VERSION}", remedy)
+        remedy = f"harness build{'' if cards else ' --arch SM'} (sets up CUDA {version} in the cache)"
+        yield Finding("toolkit", "warning", "no CUDA toolkit that suits", remedy)
 
 
 def _program(subject: str, name: str, remedy: str, absent: Literal["warning", "missing"] = "missing") -> Finding:
@@ -69,15 +82,29 @@ def _program(subject: str, name: str, remedy: str, absent: Literal["warning", "m
     return Finding(subject, "ok", answer.stdout.partition("\n")[0])
 
 
+def _git() -> Finding:
+    found = _program("git", "git", "sudo apt install git")
+    if found.status == "ok" and Version(re.findall(r"\d+\.\d+", found.detail)[0]) < Version(OLDEST_GIT):
+        return Finding("git", "missing", found.detail, f"Install git {OLDEST_GIT} or later")
+    return found
+
+
 def _programs() -> Iterator[Finding]:
     yield _program("C compiler", os.environ.get("CC", "cc"), "sudo apt install build-essential")
     yield _program("C++ compiler", native.compiler(), "sudo apt install build-essential")
-    yield _program("git", "git", "sudo apt install git")
+    yield _git()
     yield _program("CMake", "cmake", "pip install cmake")
     yield _program("Ninja", "ninja", "pip install ninja")
-    yield _program(
-        "ccache", "ccache", "sudo apt install ccache (the stock build then costs no second compile)", "warning"
-    )
+    can_set_up = conda.can_give(conda.location("ccache"))
+    remedy = "The first CUDA build sets it up" if can_set_up else f"sudo apt install ccache, or install {conda.CLIENT}"
+    yield _program("ccache", "ccache", f"{remedy} (no file is then compiled twice)", "warning")
+
+
+def _extras() -> Iterator[Finding]:
+    """Only `install` and `package` build these. Without a compiler there is no telling, and that has its own line."""
+    if shutil.which(native.compiler()):
+        for gap in filter(None, (extras.https_gap(), extras.chat_page_gap())):
+            yield Finding("install", "warning", f"no {gap.part}: {gap.cause}", gap.remedy)
 
 
 def _disk() -> Finding:

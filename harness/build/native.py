@@ -35,7 +35,8 @@ def build_text_decoder(folder: BuildFolder) -> None:
 
 def build_tracer(folder: BuildFolder, toolkit: Toolkit) -> None:
     """Compile the library that records kernel launches, if it is out of date."""
-    includes = [f"-isystem{toolkit.header_folder(name)}" for name in ("cupti.h", "cuda_runtime.h")]
+    # Debian's toolkit is in /usr/include, and -isystem would move that folder in front of the C++ library's own.
+    includes = [f"-I{toolkit.header_folder(name)}" for name in ("cupti.h", "cuda_runtime.h")]
     libraries = [f"-L{toolkit.library_folder('libcupti.so')}", "-lcupti"]
     _compile(folder, "trace.cpp", TRACE_LIBRARY, ["-shared", "-fPIC", *includes, *libraries])
 

@@ -2,15 +2,11 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from harness import process
-from harness.build import builds, cpu_variant
 from harness.build.builds import Build
-from harness.console import note
-from harness.source import tree
-from harness.source.checkout import Checkout
 
 # A toolkit's folder may also hold the driver and the C library, which have to stay the machine's own.
 _FROM_THE_TOOLKIT = ("libcudart.", "libcublas.", "libcublasLt.")
@@ -18,10 +14,19 @@ _FROM_THE_TOOLKIT = ("libcudart.", "libcublas.", "libcublasLt.")
 
 @dataclass(frozen=True)
 class Payload:
-    """`files` has each file's source under the name by which it is run or loaded. `info` is the build's."""
+    """`files` has each file's source under the name by which it is run or loaded. `info` is the build's.
+
+    `links` are further names of some of the files.
+    """
 
     files: dict[str, Path]
     info: dict[str, str]
+    links: dict[str, str] = field(default_factory=dict)
+
+    @property
+    def tools(self) -> list[str]:
+        """The names of the programs."""
+        return sorted(name for name in self.files if re.fullmatch(r"(llama|ggml)[\w-]*", name))
 
     @property
     def size(self) -> int:
@@ -35,8 +40,8 @@ def needed(binary: Path) -> list[str]:
 
 
 def gather(build: Build, names: Sequence[str]) -> Payload:
-    """The named binaries, the backends, and all that they load of the build and of the toolkit."""
-    wanted = [*names, "libggml-cpu.so", *(["libggml-cuda.so"] if build.cuda else [])]
+    """The named binaries, and all that they load of the build and of the toolkit."""
+    wanted = list(names)
     files = {name: build.bin / name for name in wanted}
     while wanted:
         for name in set(needed(files[wanted.pop()])) - files.keys():
@@ -45,13 +50,3 @@ def gather(build: Build, names: Sequence[str]) -> Payload:
                 files[name] = found[0]
                 wanted.append(name)
     return Payload(files, build.info)
-
-
-def prepare(targets: Sequence[str], names: Sequence[str], *, cpu: bool, arch: str | None) -> Payload:
-    """Build the `targets` of the whole series, and gather the binaries `names`. The caller holds the cache's lock."""
-    source = tree.location(base=False)
-    build = builds.ensure(cpu=cpu, arch=arch, targets=targets)
-    if not build.cuda and not cpu:
-        note(builds.NO_GPU)
-    extras = {file.name: file for file in cpu_variant.build(Checkout(source))}
-    return Payload(gather(build, names).files | extras | {"LICENSE-llama.cpp": source / "LICENSE"}, build.info)

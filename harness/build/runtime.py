@@ -21,7 +21,7 @@ def _loader_finds(name: str) -> bool:
 
 def _folder_of(name: str) -> Path | None:
     chosen = [Path(folder) for folder in os.environ.get("LD_LIBRARY_PATH", "").split(os.pathsep) if folder]
-    toolkits = [each.library_folder(name) for each in (*toolkit.installed(), toolkit.managed())]
+    toolkits = [each.library_folder(name) for each in toolkit.every()]
     wheels = [folder for entry in sys.path for folder in sorted(Path(entry).glob("nvidia/*/lib"))]
     return next((folder for folder in (*chosen, *toolkits, *wheels) if folder and (folder / name).exists()), None)
 

@@ -78,10 +78,7 @@ def compile_changed(checkout: Checkout, folder: cmake.BuildFolder, archs: list[s
 
 
 def _configured(checkout: Checkout, archs: list[str]) -> cmake.BuildFolder:
-    cuda = toolkit.ensure()
-    for arch in archs:
-        cuda.require_arch(arch)
-    return builds.configured(checkout, cuda, archs[-1])
+    return builds.configured(checkout, toolkit.ensure(archs), archs[-1])
 
 
 def compile_head(checkout: Checkout, archs: list[str]) -> list[Path]:
@@ -96,7 +93,7 @@ def compile_all(archs: list[str], only: str | None = None) -> list[Path]:
         checkout = tree.apply(patches, only=only)
         try:
             folder = _configured(checkout, archs)
-            native.build_tracer(folder, toolkit.ensure())
+            native.build_tracer(folder, toolkit.ensure(archs))
             return compile_changed(checkout, folder, archs)
         finally:
             if only:

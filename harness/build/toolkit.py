@@ -1,23 +1,19 @@
-"""The CUDA toolkit: the user's own when it is complete, and otherwise one made from NVIDIA's Python packages."""
+"""The CUDA toolkit: the user's own when it suits the machine, and otherwise one that is set up in the cache."""
 
 import os
 import re
 import shutil
-import sys
-from collections.abc import Iterator
+import tempfile
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from packaging.version import Version
+
 from harness import paths, process
-from harness.console import note
+from harness.build import cmake, conda, cuda_releases, gpu, toolkit_setup
 from harness.errors import UserError
 
-MANAGED_VERSION = "13.0"
-MANAGED_DRIVER = 580
-"""The oldest driver that runs what the managed toolkit compiles."""
-
-_MANAGED_PACKAGE = f"cuda-toolkit[nvcc,cudart,cublas,cccl,nvml,cupti,crt,nvvm]=={MANAGED_VERSION}.*"
-_MANAGED_BYTES = 3_000_000_000
 _INCLUDE_FOLDERS = ("include", "include/cccl", "targets/*/include", "targets/*/include/cccl", "extras/CUPTI/include")
 _LIBRARY_FOLDERS = ("lib64", "lib", "lib/*-linux-gnu", "targets/*/lib", "extras/CUPTI/lib64", "extras/CUPTI/lib")
 _HEADERS = ("cuda_runtime.h", "cublas_v2.h", "cub/version.cuh", "nvml.h", "cupti.h")
@@ -68,11 +64,30 @@ class Toolkit:
         number = int(re.findall(r"define\s+CUB_VERSION\s+(\d+)", header)[0])
         return f"{number // 100_000}.{number // 100 % 1000}.{number % 100}"
 
-    def require_arch(self, arch: str) -> None:
-        """Refuse an architecture that the compiler does not know."""
+    def objection(self, archs: Sequence[str], driver: str | None) -> str | None:
+        """Why it cannot build for these architectures, or why `driver` could not run the result."""
+        if missing := self.missing():
+            return f"it lacks {', '.join(missing)}"
+        version = self.version()
+        if Version(version) < Version(cuda_releases.OLDEST):
+            return f"CUDA {version} is older than {cuda_releases.OLDEST}"
+        if cuda_releases.too_old(driver, version):
+            return f"CUDA {version} needs driver {cuda_releases.oldest_driver(version)}, and this one is {driver}"
         known = re.findall(r"sm_(\d+)", process.output([self.nvcc, "--list-gpu-code"], "run nvcc"))
-        if arch.rstrip("af") not in known:
-            raise UserError(f"{self.nvcc} cannot compile for sm_{arch}. It knows: {', '.join(sorted(known, key=int))}.")
+        if unknown := [arch for arch in archs if str(gpu.number(arch)) not in known]:
+            return f"it cannot compile for sm_{unknown[0]}, but for {', '.join(sorted(known, key=int))}"
+        return self._clash()
+
+    def _clash(self) -> str | None:
+        """nvcc refuses a C++ compiler that is too new, and its headers may not fit a newer C library's."""
+        host = ["-ccbin", chosen] if (chosen := os.environ.get("CUDAHOSTCXX")) else []
+        with tempfile.TemporaryDirectory(prefix="ggml-kernels-") as scratch:
+            Path(scratch, "empty.cu").touch()
+            compiled = process.run([self.nvcc, *host, "--ptx", "empty.cu"], cwd=Path(scratch))
+        if compiled.returncode == 0:
+            return None
+        error = cmake.first_error(compiled.stderr.splitlines()).partition("\n")[0]
+        return f"it cannot compile with this C++ compiler, for which CUDAHOSTCXX names another, or C library: {error}"
 
 
 def installed() -> Iterator[Toolkit]:
@@ -86,66 +101,56 @@ def installed() -> Iterator[Toolkit]:
     return (Toolkit(root) for root in dict.fromkeys(root.resolve() for root in roots) if root.is_dir())
 
 
-def managed() -> Toolkit:
-    """The toolkit in the cache, which may not be there yet."""
-    return Toolkit(paths.home() / "toolkit" / f"cuda-{MANAGED_VERSION}")
+def managed(version: str) -> Toolkit:
+    """A toolkit in the cache, which may not be there yet."""
+    return Toolkit(paths.home() / "toolkit" / f"cuda-{version}")
 
 
-def find() -> Toolkit | None:
-    """The first complete toolkit."""
-    return next((toolkit for toolkit in (*installed(), managed()) if not toolkit.missing()), None)
+def every() -> list[Toolkit]:
+    """The user's toolkits, then those in the cache."""
+    cached = [each.version for each in cuda_releases.RELEASES]
+    return [*installed(), *(managed(each) for each in cached if toolkit_setup.is_there(managed(each).root, each))]
 
 
-def ensure() -> Toolkit:
-    """A complete toolkit, set up in the cache if need be."""
-    if toolkit := find():
+def driver_for(archs: Sequence[str]) -> str | None:
+    """This machine's driver, if the build is for one of its GPUs."""
+    return next(
+        (card.driver for card in gpu.visible() if any(gpu.runs(built_for=a, on=card.arch) for a in archs)), None
+    )
+
+
+def find(archs: Sequence[str] = ()) -> Toolkit | None:
+    """The first toolkit that suits."""
+    driver = driver_for(archs)
+    return next((toolkit for toolkit in every() if not toolkit.objection(archs, driver)), None)
+
+
+def ensure(archs: Sequence[str]) -> Toolkit:
+    """A toolkit that suits, set up in the cache if need be."""
+    if toolkit := find(archs):
         return toolkit
-    toolkit = managed()
-    if toolkit.root.exists():
-        raise UserError(f"{toolkit.root} lacks {', '.join(toolkit.missing())}. Delete it, and it is set up again.")
-    paths.require_space(toolkit.root, _MANAGED_BYTES)
-    note(f"found no complete CUDA toolkit; setting up CUDA {MANAGED_VERSION} in {toolkit.root}")
-    with paths.cache_lock(), paths.atomic_write(toolkit.root) as partial:
-        packages = partial.with_name("packages")
-        process.output(
-            [
-                sys.executable,
-                "-m",
-                "pip",
-                "install",
-                "--disable-pip-version-check",
-                "--target",
-                packages,
-                _MANAGED_PACKAGE,
-            ],
-            "download the CUDA toolkit",
-        )
-        (packages / "nvidia" / f"cu{MANAGED_VERSION.partition('.')[0]}").rename(partial)
-        _add_link_names(partial)
-        _add_driver_stub(partial)
+    driver = driver_for(archs)
+    version = cuda_releases.choose(archs, driver).version
+    toolkit = managed(version)
+    if not toolkit_setup.is_there(toolkit.root, version):
+        toolkit_setup.toolkit(toolkit.root, version)
+    if objection := toolkit.objection(archs, driver):
+        remedy = " Delete it, and it is set up again." if toolkit.missing() else ""
+        raise UserError(f"the toolkit in {toolkit.root} cannot be used: {objection}.{remedy}")
     return toolkit
 
 
-def _add_link_names(root: Path) -> None:
-    """Wheels cannot hold the symbolic links that nvcc and the linker look for."""
-    (root / "lib64").symlink_to("lib")
-    for library in sorted((root / "lib").glob("*.so.*")):
-        link = library.with_name(library.name.partition(".so.")[0] + ".so")
-        if not link.exists():
-            link.symlink_to(library.name)
-
-
-def _add_driver_stub(root: Path) -> None:
-    """No wheel has the stand-in for the driver's library that lets a machine with no GPU link against it."""
-    purpose = "make the driver's link stub"
-    compiler = os.environ.get("CC", "cc")
-    header = process.output([compiler, "-E", "-P", root / "include" / "cuda.h"], purpose)
-    source = root / "lib" / "stubs" / "libcuda.c"
-    source.parent.mkdir(exist_ok=True)
-    functions = sorted(set(re.findall(r"\bCUresult\s+(cu\w+)\s*\(", header)))
-    source.write_text(
-        "".join(f"int {name}(void) {{ return 34; /* CUDA_ERROR_STUB_LIBRARY */ }}\n" for name in functions)
-    )
-    process.output(
-        [compiler, "-shared", "-fPIC", "-Wl,-soname,libcuda.so.1", "-o", source.with_suffix(".so"), source], purpose
+def sanitizer() -> Path:
+    """compute-sanitizer for this machine's GPU: the user's, or one that is set up in the cache."""
+    name = "compute-sanitizer"
+    folders = [os.environ.get("PATH", os.defpath), *(str(each.root / "bin") for each in installed())]
+    if found := shutil.which(name, path=os.pathsep.join(folders)):
+        return Path(found)
+    if not paths.bundle_root():
+        version = Version(ensure([card.arch for card in gpu.visible()[:1]]).version())
+        if program := toolkit_setup.sanitizer(f"{version.major}.{version.minor}"):
+            return program
+    raise UserError(
+        f"--sanitize needs {name}, which comes with NVIDIA's whole toolkit. "
+        f"Put it on PATH, or install {conda.CLIENT}, with which the harness sets it up."
     )

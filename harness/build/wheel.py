@@ -3,17 +3,19 @@
 import shutil
 import sys
 import zipfile
+from collections.abc import Sequence
 from pathlib import Path
 
 from harness import outputs, paths, process
-from harness.build import payload
+from harness.build import builds
 from harness.build.payload import Payload
+from harness.build.release import Release
 from harness.console import note
 from harness.errors import UserError
 from harness.source import download
 from harness.source.series import Pin
 
-TARGETS = ("llama", "mtmd", "ggml")
+TARGETS = ("llama", "mtmd", "ggml", "ggml-cpu")
 LIBRARIES = tuple(f"lib{target}.so" for target in TARGETS)
 
 _LOAD_BACKENDS = """
@@ -38,7 +40,7 @@ def pack(pin: Pin, carried: Payload, folder: Path) -> Path:
     """Write the wheel to `folder`, and return its path."""
     version, arch = pin.package.partition("==")[2], carried.info["arch"]
     # pip replaces an installed package only if the versions differ.
-    label = f"{version}+kernels.{arch if arch == 'cpu' else f'sm{arch}'}.g{carried.info['tree'][:8]}"
+    label = f"{version}+kernels.{arch if arch == 'cpu' else 'sm' + arch.replace('-', '.')}.g{carried.info['tree'][:8]}"
     for place in (paths.home(), folder):
         paths.require_space(place, 2 * carried.size)
     # The package's .gitignore would keep the libraries out of the wheel.
@@ -62,7 +64,7 @@ def pack(pin: Pin, carried: Payload, folder: Path) -> Path:
     return folder / made.name
 
 
-def make(pin: Pin, folder: Path, *, cpu: bool, arch: str | None) -> Path:
+def make(pin: Pin, folder: Path, *, cpu: bool, archs: Sequence[str]) -> Path:
     """Build the libraries and pack them."""
     if not pin.package:
         raise UserError(
@@ -70,5 +72,6 @@ def make(pin: Pin, folder: Path, *, cpu: bool, arch: str | None) -> Path:
             "Move to a release's commit first: harness rebase --upstream llama-cpp-python==VERSION"
         )
     folder.mkdir(parents=True, exist_ok=True)
+    arch = builds.choose_archs(cpu=cpu, archs=archs)
     with paths.cache_lock():
-        return pack(pin, payload.prepare(TARGETS, LIBRARIES, cpu=cpu, arch=arch), folder)
+        return pack(pin, Release(arch).libraries(TARGETS, LIBRARIES), folder)

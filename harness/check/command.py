@@ -9,7 +9,7 @@ from tabulate import tabulate
 
 from harness import paths
 from harness.build import builds, gpu
-from harness.check import plan, result, runner
+from harness.check import plan, result, runner, sanitizer
 from harness.check.pool import label
 from harness.check.result import FORMAT, KIND, CheckFile
 from harness.console import lines, printable
@@ -37,6 +37,8 @@ def run(options: Options) -> None:
         arms.toggle_of(patches, only)
     if options.sanitize and card is None:
         raise UserError("--sanitize needs an NVIDIA GPU, and none is visible. `harness doctor` shows what is missing.")
+    if options.sanitize:
+        sanitizer.find()  # Before the long build, too.
     if options.output:
         result.require_replaceable(options.output, card.name if card else None, only)
         if options.rows:

@@ -1,12 +1,12 @@
 """Runs checks side by side, and gathers their results."""
 
-import os
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass, field
 from typing import Any, Self, TypeVar
 
+from harness.build import gpu
 from harness.console import note
 from harness.errors import CheckFailed
 
@@ -60,7 +60,7 @@ class Pool:
     def __init__(self, rows: Sequence[str] = ()) -> None:
         self._rows = rows
         self._unmatched = set(rows)
-        self._executor = ThreadPoolExecutor(len(os.sched_getaffinity(0)))
+        self._executor = ThreadPoolExecutor(gpu.processes_at_once())
         self._checks: list[Future[CheckResult]] = []
 
     def __enter__(self) -> Self:

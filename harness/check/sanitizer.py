@@ -5,19 +5,17 @@ large buffers, so memcheck sees only accesses that leave a buffer. The sentinels
 past a tensor.
 """
 
-import os
 import re
-import shutil
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 from subprocess import CompletedProcess
 
 from harness import process
+from harness.build import toolkit
 from harness.check import backend_ops
 from harness.check.launches import patches_launched
 from harness.check.pool import FEW_THREADS, TIMEOUT_SECONDS, Outcome, Pool
-from harness.errors import UserError
 from harness.execute.arms import Arm
 from harness.source.series import Patch, Selection, Series
 
@@ -30,11 +28,7 @@ _CLEAN = re.compile(r"(ERROR SUMMARY: 0 errors|RACECHECK SUMMARY: 0 hazards)")
 
 def find() -> Path:
     """The sanitizer's program."""
-    toolkit = Path(os.environ.get("CUDA_HOME", "/usr/local/cuda"))
-    found = shutil.which("compute-sanitizer") or shutil.which("compute-sanitizer", path=toolkit / "bin")
-    if not found:
-        raise UserError("--sanitize needs compute-sanitizer, which comes with the CUDA toolkit. Put it on PATH.")
-    return Path(found)
+    return toolkit.sanitizer()
 
 
 def instrumented(series: Series) -> tuple[str, ...]:

@@ -16,9 +16,11 @@ import typer
 from typer.core import TyperGroup
 
 from harness import cli, process
+from harness.build import identity
 from harness.console import note
 from harness.errors import HarnessError, Interrupted, UserError
 from harness.redact import redacted
+from harness.source import series
 
 _INTERRUPTED = 128 + signal.SIGINT
 # The options that say what to work on.
@@ -51,6 +53,12 @@ class _Commands(TyperGroup):
         return found
 
 
+def _version(asked: bool) -> None:
+    if asked:
+        print(identity.summary(series.load()))
+        raise typer.Exit
+
+
 def create_app() -> typer.Typer:
     """The `harness` command with all its subcommands."""
     app = typer.Typer(
@@ -58,7 +66,9 @@ def create_app() -> typer.Typer:
     )
 
     @app.callback()
-    def harness() -> None:
+    def harness(
+        version: bool = typer.Option(False, "--version", callback=_version, is_eager=True, help="Show the version."),
+    ) -> None:
         """Apply, build, check and measure the ggml-kernels patches for llama.cpp."""
 
     for module in pkgutil.iter_modules(cli.__path__, f"{cli.__name__}."):

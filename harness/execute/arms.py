@@ -4,15 +4,18 @@ import os
 import re
 from collections.abc import Set
 from dataclasses import dataclass, field
+from pathlib import Path
 
 from harness.build.builds import Build
 from harness.errors import UserError
 from harness.redact import redacted
+from harness.source.download import sha256
 from harness.source.series import Series
 
 PATCHED = "patched"
 LEGACY = "legacy"
 STEP = "up to "
+SYSTEM_CONFIG = Path("/etc/llama.cpp/config.ini")
 
 # Upstream's switches change results, and ours are set by the arm alone.
 _CLEARED = re.compile(r"(GGML_(?!KERNELS_)|LLAMA_|CUDA_INJECTION|CUDA_LAUNCH_BLOCKING)")
@@ -32,6 +35,8 @@ class Arm:
         defaults = {} if self.build.cuda else {"OMP_WAIT_POLICY": "passive"}
         # After a failed assertion ggml starts gdb, whose output would bury the message.
         defaults["GGML_NO_BACKTRACE"] = "1"
+        # The tools would take flags from llama.cpp/config.ini in this folder.
+        inherited["XDG_CONFIG_HOME"] = os.devnull
         return defaults | inherited | self.build.env() | self.toggles | extra
 
     def patches_off(self, series: Series) -> set[str]:
@@ -77,7 +82,9 @@ def offload_device(build: Build) -> str:
 def inherited_variables() -> dict[str, str]:
     """The user's variables that reach every arm and can change a timing."""
     names = (name for name in os.environ if _RECORDED.match(name) and not _CLEARED.match(name))
-    return {name: redacted(os.environ[name]) for name in names}
+    # No variable turns the machine's own file off. It may hold a key, so its hash stands for it.
+    config = {str(SYSTEM_CONFIG): sha256(SYSTEM_CONFIG)} if os.access(SYSTEM_CONFIG, os.R_OK) else {}
+    return {name: redacted(os.environ[name]) for name in names} | config
 
 
 def _toggles(series: Series) -> dict[str, str]:

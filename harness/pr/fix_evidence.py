@@ -52,12 +52,11 @@ def _build(branch: Branch, commit: str, card: gpu.Gpu | None) -> Arm:
     branch.checkout.move_to(commit, KEEP_EDITS)
     info, cuda = {"upstream": branch.pin, "tree": commit}, None
     if card:
-        cuda = toolkit.ensure()
-        cuda.require_arch(card.arch)
+        cuda = toolkit.ensure([card.arch])
         info |= {"arch": card.arch, "cuda": cuda.version(), "cccl": cuda.cccl_version()}
     folder = builds.configured(branch.checkout, cuda, card.arch if card else None)
     folder.build(["ggml-cpu", *(["ggml-cuda"] if cuda else []), "test-backend-ops"])
-    return Arm("branch", Build(folder.path / "bin", cuda is not None, info, cuda.runtime_folders() if cuda else ()))
+    return Arm("branch", Build.of(folder, cuda, info))
 
 
 def _run(arm: Arm, command: process.Command) -> CompletedProcess[str]:

@@ -9,6 +9,8 @@ from harness import process
 from harness.errors import UserError
 from harness.redact import without_password_of
 
+OLDEST_GIT = "2.28"
+
 APPLIED = "refs/ggml-kernels/applied"
 """Where the harness last left HEAD. Any other HEAD is someone's work."""
 
@@ -17,8 +19,11 @@ _FIXED_ENVIRONMENT = {
     "GIT_CONFIG_GLOBAL": os.devnull,
     "GIT_CONFIG_NOSYSTEM": "1",
     "GIT_CONFIG_COUNT": "0",
+    "GIT_CONFIG_PARAMETERS": "",
+    "GIT_DEFAULT_HASH": "sha1",
     "GIT_DIFF_OPTS": "--unified=3",
     "GIT_OPTIONAL_LOCKS": "0",
+    "HOME": os.devnull,  # Git knows GIT_CONFIG_GLOBAL from 2.32 on.
     "XDG_CONFIG_HOME": os.devnull,
     **{
         f"GIT_{role}_{key}": value
@@ -104,6 +109,8 @@ class Checkout:
     def fetch(self, source: str, commit: str) -> None:
         """Fetch one commit. The user's git settings apply here, since a URL may need their proxy or credentials."""
         env = os.environ | self._location() | {"GIT_TERMINAL_PROMPT": "0"}
+        if Path(source).is_dir():  # A ban on the file protocol is meant for submodules, and none is fetched.
+            env["GIT_ALLOW_PROTOCOL"] = "file"
         fetched = process.run(["git", "fetch", "--quiet", "--no-tags", "--depth=1", "--", source, commit], env=env)
         if fetched.returncode != 0:
             raise GitError(without_password_of(source, fetched.stderr).partition("\n")[0].removeprefix("fatal: "))

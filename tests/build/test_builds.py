@@ -43,7 +43,10 @@ def test_anything_else_is_refused(named):
 
 @pytest.mark.parametrize(
     ("built_for", "on", "runs"),
-    [("90", "90", True), ("80", "86", True), ("86", "80", False), ("90", "100", False), ("cpu", "90", False)],
+    [
+        *[("90", "90", True), ("80", "86", True), ("86", "80", False), ("90", "100", False), ("cpu", "90", False)],
+        *[("100a", "103", False), ("100f", "103", True), ("120", "121", False), ("75-120", "120", True)],
+    ],
 )
 def test_which_gpus_run_a_build(built_for, on, runs):
     assert gpu.runs(built_for=built_for, on=on) == runs

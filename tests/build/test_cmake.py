@@ -1,5 +1,7 @@
+import itertools
 import re
 import shutil
+from types import SimpleNamespace
 
 import pytest
 
@@ -84,3 +86,23 @@ def test_a_backend_that_could_not_be_loaded_fails_the_build(applied):
     )
     with pytest.raises(UserError, match=r"undefined reference to .never_written"):
         build(applied)
+
+
+def test_progress_says_how_long_is_left_at_the_pace_so_far(applied, monkeypatch, capsys):
+    folder = builds.configured(tree.apply(applied.series()), None, None)
+    clock = itertools.count(step=300)
+    monkeypatch.setattr(cmake, "time", SimpleNamespace(monotonic=lambda: next(clock)))
+    folder.run(["echo", "[10/130] Building"])
+    assert "[10/130] Building (about 60 min left)" in capsys.readouterr().err
+
+
+def test_an_interrupted_build_goes_on_where_it_was(applied, tmp_path, monkeypatch):
+    launcher = tmp_path / "launcher"
+    launcher.write_text(f'#!/bin/sh\ncase $* in *two.c) rm "{tmp_path}/once" && kill -INT $PPID $$;; esac\nexec "$@"\n')
+    launcher.chmod(0o755)
+    (tmp_path / "once").touch()
+    monkeypatch.setenv("CMAKE_C_COMPILER_LAUNCHER", str(launcher))
+    monkeypatch.setenv("CMAKE_BUILD_PARALLEL_LEVEL", "1")
+    with pytest.raises(UserError, match="interrupted"):
+        build(applied)
+    assert compiled(build(applied)) == {"two.c"}

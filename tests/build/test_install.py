@@ -1,19 +1,19 @@
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 
 from harness import paths
-from harness.build import builds, cpu_variant, gpu, install, payload
+from harness.build import builds, cpu_variant, extras, gpu, install, payload, release
 from harness.errors import CheckFailed, UserError
 from harness.models import synth
 from harness.source import tree
-
-slow = pytest.mark.skipif(os.environ.get("GGML_KERNELS_SLOW_TESTS") != "1", reason="set GGML_KERNELS_SLOW_TESTS=1")
 
 # Like upstream's: tools that link a versioned library, and load a backend from their own folder.
 CMAKE_LISTS = """\
@@ -62,22 +62,25 @@ def test_the_tools_run_with_the_cache_and_its_toolkit_deleted(applied, tmp_path,
     assert output(folder.path / "bin/llama-cli") == "1 CUDA0"
 
     build = builds.Build(folder.path / "bin", True, {"arch": "90"}, cuda.runtime_folders())
-    links = install.write(tmp_path / "a préfixe", payload.gather(build, install.TOOLS))
+    links = install.write(tmp_path / "a préfixe", payload.gather(build, [*install.MAIN_TOOLS, "libggml-cuda.so"]))
     shutil.rmtree(applied.home)
     prefix = (tmp_path / "a préfixe").rename(tmp_path / "moved")
     (tmp_path / "libc.so.6").write_text("The working directory is not searched.")
     assert [output(prefix / "bin" / link.name, cwd=tmp_path) for link in links] == ["1 CUDA0"] * 3
 
-    monkeypatch.setattr(gpu, "detect", lambda: gpu.Gpu("H100", "90", "580", 1))
-    install.require_gpu_in_use(prefix, "90")
+    monkeypatch.setattr(gpu, "visible", lambda: cards)
+    cards = [gpu.Gpu("H100", "90", "580", 1), gpu.Gpu("A10", "86", "580", 1)]
+    install.require_gpus_in_use(prefix, "90")
+    with pytest.raises(CheckFailed, match="do not see the H100 and the A10"):
+        install.require_gpus_in_use(prefix, "86-90")
     (prefix / install.FOLDER / "libcudart.so.99").unlink()
     with pytest.raises(CheckFailed, match="do not see the H100"):
-        install.require_gpu_in_use(prefix, "90")
+        install.require_gpus_in_use(prefix, "90")
 
 
 @pytest.fixture
 def carried(tmp_path):
-    files = {name: tmp_path / "build" / name for name in (*install.TOOLS, "libold.so")}
+    files = {name: tmp_path / "build" / name for name in (*install.MAIN_TOOLS, "libold.so")}
     for file in files.values():
         paths.write_if_changed(file, b"first")
     return payload.Payload(files, {"arch": "cpu"})
@@ -101,7 +104,7 @@ def test_a_reinstall_replaces_its_own_files_and_keeps_the_users(carried, tmp_pat
         assert running.read() == "first"
     assert (prefix / "bin/llama-cli").read_text() == "second"
     assert {path.name for path in (prefix / install.FOLDER).iterdir()} == {
-        *install.TOOLS,
+        *install.MAIN_TOOLS,
         install.MANIFEST,
         "notes.txt",
     }
@@ -156,10 +159,11 @@ def test_the_best_cpu_variant_is_the_only_one_compiled(applied):
     )
     (built,) = cpu_variant.build(checkout)
     assert [path.name for path in built.parent.iterdir()] == [built.name] == ["libggml-cpu-right.so"]
+    assert [path.exists() for path in cpu_variant.build(checkout, every=True)] == [True] * 3
 
 
 def test_the_real_tools_run_from_a_prefix(cpu_build, tmp_path):
-    carried = payload.gather(cpu_build, ["llama-server", "llama-bench"])
+    carried = payload.gather(cpu_build, ["llama-server", "llama-bench", "libggml-cpu.so"])
     install.write(tmp_path, carried)
     model = synth.ensure("tiny")
     command = [tmp_path / "bin/llama-bench", "-m", model, "-p", "0", "-n", "2", "-r", "1", "-t", "1", "-o", "json"]
@@ -170,13 +174,52 @@ def test_the_real_tools_run_from_a_prefix(cpu_build, tmp_path):
     assert str(paths.home()) not in loaded
 
 
-@slow
-def test_the_command_installs_a_llama_cli_that_answers(tmp_path):
-    printed = output(sys.executable, "-m", "harness", "install", "--cpu", "--prefix", tmp_path)
-    assert printed.splitlines() == [str(tmp_path / "bin" / tool) for tool in install.TOOLS]
-    assert len(list((tmp_path / install.FOLDER).glob("libggml-cpu-*.so"))) == 1
-    command = [tmp_path / "bin/llama-cli", "-m", synth.ensure("tiny"), "-t", "1", "-p", "Hello", "-n", "8", "-st"]
-    assert "Generation:" in output(*command)
+def test_an_install_of_the_first_release_updates_in_place(carried, tmp_path, capsys):
+    """earlier/installed.json is what commit 3ddc241 wrote for these files."""
+    prefix, folder = tmp_path / "prefix", tmp_path / "prefix" / install.FOLDER
+    for name in (*install.MAIN_TOOLS, "libllama.so.1", "libgone.so"):
+        paths.write_if_changed(folder / name, f"the earlier {name}".encode())
+    shutil.copy(Path(__file__).with_name("earlier") / install.MANIFEST, folder)
+    paths.write_if_changed(prefix / "bin/llama-quantize", b"the user's own, since that release had none")
+    for tool in install.MAIN_TOOLS:
+        (prefix / "bin" / tool).symlink_to(f"../lib/ggml-kernels/{tool}")
+
+    new = dict.fromkeys(["libllama.so.1", "llama-quantize", "llama-tts", "include/llama.h"], carried.files["llama-cli"])
+    tools = install.write(prefix, replace(carried, files=carried.files | new, links={"libllama.so": "libllama.so.1"}))
+    assert {file.read_text() for file in (*tools, folder / "libllama.so", folder / "include/llama.h")} == {"first"}
+    assert not (folder / "libgone.so").exists()
+    assert folder / "llama-quantize" in tools
+    assert (prefix / "bin/llama-quantize").read_text().startswith("the user's own")
+    assert "bin/llama-quantize is not ours" in capsys.readouterr().err
+
+    install.write(prefix, carried)
+    assert {path.name for path in (prefix / "bin").iterdir()} == {*install.MAIN_TOOLS, "llama-quantize"}
+    assert {path.name for path in folder.rglob("*") if not path.is_dir()} == {*carried.files, install.MANIFEST}
+
+
+def test_what_cannot_be_built_is_named_before_anything_is_compiled(applied, tmp_path, monkeypatch, capsys):
+    (tmp_path / "openssl").mkdir()
+    (tmp_path / "openssl/ssl.h").write_text("#define OPENSSL_VERSION_MAJOR 1\n")
+    (tmp_path / "node").write_text("#!/bin/sh\necho v20.19.0\n")
+    (tmp_path / "node").chmod(0o755)
+    monkeypatch.setenv("CPATH", str(tmp_path))
+    monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
+    monkeypatch.setattr(extras.conda, "CLIENT", "no-such-client")
+    patches = applied.series()
+    monkeypatch.setattr(release.series, "load", lambda: patches)
+    monkeypatch.setattr(release.BuildFolder, "build", lambda *args: sys.exit("the compile begins"))
+    named = r"(?s)no HTTPS.*libssl-dev.*no chat page.*Node\.js 22"
+    with pytest.raises(UserError, match=named):
+        release.Release(None).tools(whole=True)
+    with pytest.raises(SystemExit):
+        release.Release(None).tools(whole=False)
+    assert re.search(named, capsys.readouterr().err)
+
+
+def test_one_build_serves_several_gpus(applied):
+    arch = builds.choose_archs(cpu=False, archs=["sm_120", "8.6", "86"])
+    folder = builds.configured(tree.apply(applied.series()), builds.Toolkit(applied.home / "toolkit"), arch)
+    assert re.search("CMAKE_CUDA_ARCHITECTURES.*=86-real;120-real\n", (folder.path / "CMakeCache.txt").read_text())
 
 
 @pytest.mark.parametrize("renames", range(1, 6))

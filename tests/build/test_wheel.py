@@ -36,4 +36,4 @@ def test_the_wheel_generates_text_in_a_clean_environment(cpu_build, tmp_path):
 
 def test_a_pin_that_no_release_carries_is_refused(tmp_path):
     with pytest.raises(UserError, match="rebase --upstream llama-cpp-python=="):
-        wheel.make(series.Pin("0" * 40, url="somewhere"), tmp_path, cpu=True, arch=None)
+        wheel.make(series.Pin("0" * 40, url="somewhere"), tmp_path, cpu=True, archs=[])

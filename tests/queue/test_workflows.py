@@ -54,6 +54,7 @@ def test_no_text_of_a_pull_request_reaches_a_shell():
     assert set(re.findall(r"\$\{\{ *(.*?) *\}\}", "".join(file.read_text() for file in FILES))) == {
         "github.event.pull_request.number || github.sha",
         "github.token",
+        "matrix.arch",
         "needs.next.outputs.commit",
         "needs.next.outputs.number",
         "runner.temp",

@@ -1,5 +1,6 @@
 import codecs
 import hashlib
+import os
 import shutil
 import tarfile
 
@@ -27,6 +28,24 @@ def test_hashes_depend_on_neither_the_cache_nor_the_users_git(applied, tmp_path,
     monkeypatch.setenv("GIT_AUTHOR_NAME", "Someone Else")
     monkeypatch.setenv("GGML_KERNELS_HOME", str(tmp_path / "other"))
     other = tree.apply(applied.series(), upstream=applied.upstream.as_uri())
+    assert other.head == applied.git("rev-parse", "HEAD")
+    assert (other.path / "src/core.c").read_bytes() == (applied.tree / "src/core.c").read_bytes()
+
+
+@pytest.mark.parametrize("setting", ["protocol", "hash", "old git"])
+def test_the_pin_is_fetched_as_on_a_clean_machine(applied, tmp_path, monkeypatch, setting):
+    (tmp_path / ".gitconfig").write_text('[core]\nautocrlf = true\n[protocol "file"]\nallow = never\n')
+    if setting == "protocol":
+        monkeypatch.setenv("GIT_CONFIG_GLOBAL", str(tmp_path / ".gitconfig"))
+    elif setting == "hash":
+        monkeypatch.setenv("GIT_DEFAULT_HASH", "sha256")
+    else:
+        (tmp_path / "git").write_text(f'#!/bin/sh\nunset GIT_CONFIG_GLOBAL\nexec {shutil.which("git")} "$@"\n')
+        (tmp_path / "git").chmod(0o755)
+        monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
+        monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.setenv("GGML_KERNELS_HOME", str(tmp_path / "other"))
+    other = tree.apply(applied.series(), upstream=str(applied.upstream))
     assert other.head == applied.git("rev-parse", "HEAD")
     assert (other.path / "src/core.c").read_bytes() == (applied.tree / "src/core.c").read_bytes()
 
