@@ -62,9 +62,9 @@ def _devices() -> list[Any]:
 
 
 def _capability(device: Any) -> tuple[int, int]:
-    with suppress(pynvml.NVMLError):  # Only a MIG instance has such a parent.
-        device = pynvml.nvmlDeviceGetDeviceHandleFromMigDeviceHandle(device)
-    major, minor = pynvml.nvmlDeviceGetCudaComputeCapability(device)
+    is_instance = pynvml.nvmlDeviceGetUUID(device).startswith("MIG-")
+    card = pynvml.nvmlDeviceGetDeviceHandleFromMigDeviceHandle(device) if is_instance else device
+    major, minor = pynvml.nvmlDeviceGetCudaComputeCapability(card)
     return major, minor
 
 
