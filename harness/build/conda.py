@@ -33,7 +33,7 @@ def ensure(prefix: Path, packages: Sequence[str]) -> Path:
         note(f"setting up {packages[0]} in {prefix}")
         with paths.cache_lock(), paths.scratch_in(prefix.parent) as downloads:
             shutil.rmtree(prefix, ignore_errors=True)
-            options = ["--yes", "--quiet", "--override-channels", "--channel", "conda-forge"]
+            options = ["--yes", "--override-channels", "--channel", "conda-forge"]
             command: process.Command = [CLIENT, "create", *options, "--root-prefix", downloads, "--prefix", prefix]
             process.output([*command, *packages], f"set up {packages[0]}")
             (prefix / _COMPLETE).touch()

@@ -148,7 +148,7 @@ def sanitizer() -> Path:
         return Path(found)
     if not paths.bundle_root():
         version = Version(ensure([card.arch for card in gpu.visible()[:1]]).version())
-        if program := toolkit_setup.sanitizer(f"{version.major}.{version.minor}"):
+        if program := toolkit_setup.sanitizer(version.major):
             return program
     raise UserError(
         f"--sanitize needs {name}, which comes with NVIDIA's whole toolkit. "

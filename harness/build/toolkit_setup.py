@@ -53,12 +53,12 @@ def toolkit(root: Path, version: str) -> None:
         _add_driver_stub(partial)
 
 
-def sanitizer(version: str) -> Path | None:
+def sanitizer(major: int) -> Path | None:
     """compute-sanitizer, if it can be had. NVIDIA's Python package lacks the helpers with which it starts a program."""
-    prefix = conda.location(f"sanitizer-{version}")
+    prefix = conda.location(f"sanitizer-{major}")
     if not conda.can_give(prefix):
         return None
-    return conda.ensure(prefix, ["cuda-sanitizer-api", f"cuda-version={version}"]) / "compute-sanitizer"
+    return conda.ensure(prefix, ["cuda-sanitizer-api", f"cuda-version={major}"]) / "compute-sanitizer"
 
 
 def _add_link_names(root: Path) -> None:

@@ -202,7 +202,7 @@ def test_the_sanitizer_is_set_up_or_missed_before_the_build(machine, monkeypatch
     machine("90", "580.65.06")
     monkeypatch.setattr(toolkit.shutil, "which", lambda name, path: None)
     monkeypatch.setattr(conda, "ensure", lambda prefix, packages: Path(*packages))
-    assert toolkit.sanitizer() == Path("cuda-sanitizer-api/cuda-version=13.0/compute-sanitizer")
+    assert toolkit.sanitizer() == Path("cuda-sanitizer-api/cuda-version=13/compute-sanitizer")
     monkeypatch.setattr(conda, "can_give", lambda prefix: False)
     monkeypatch.setattr(builds, "ensure", lambda **options: pytest.fail("the build began"))
     with pytest.raises(UserError, match=r"needs compute-sanitizer.*micromamba"):
