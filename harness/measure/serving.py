@@ -4,9 +4,10 @@ Each sequence has a prompt of 8 tokens, and sets ignore_eos, which is a logit bi
 """
 
 import json
+import random
 import time
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import pairwise
 from pathlib import Path
 
@@ -17,6 +18,8 @@ from harness.errors import CheckFailed
 from harness.execute.arms import offload_device
 from harness.execute.server import PROGRAM, Server
 from harness.measure.suites import Serving, Test
+
+Request = dict[str, object]
 
 _PROMPT_TOKENS = 8
 _CONTEXT_STEP = 256
@@ -56,11 +59,17 @@ def command(build: Build, model: Path, test: Test) -> list[str | Path]:
 
 def generate(server: Server, sequences: int, serving: Serving, tokens: int) -> Round:
     prompts = [[1 + sequence + place for place in range(_PROMPT_TOKENS)] for sequence in range(sequences)]
-    request = {"seed": 1, **dict(serving.request), "n_predict": tokens, "ignore_eos": True, "cache_prompt": False}
-    counts, measured = (_together if serving.flags is None else _streamed)(server, request, prompts)
-    if counts != [tokens] * sequences:
-        raise CheckFailed(f"{PROGRAM} generated {counts} tokens in its slots, not {tokens} in each of {sequences}")
-    return Round(measured.ns / (tokens * sequences), measured.first_tokens, measured.gaps)
+    request: Request = {"seed": 1, **dict(serving.request), "ignore_eos": True, "cache_prompt": False}
+    # Several turns differ in length, so that the clients soon come and go at different times.
+    rng = random.Random(0)
+    lengths = [tokens if serving.turns == 1 else rng.randint(1, tokens) for _ in range(sequences * serving.turns)]
+    if serving.flags is None:
+        counts, measured = _together(server, request | {"n_predict": tokens}, prompts)
+    else:
+        counts, measured = _streamed(server, request, prompts, lengths)
+    if counts != lengths:
+        raise CheckFailed(f"{PROGRAM} generated {counts} tokens, not {lengths}")
+    return replace(measured, ns=measured.ns / sum(lengths))
 
 
 def latencies(rounds: list[Round]) -> tuple[float | None, float | None]:
@@ -69,21 +78,25 @@ def latencies(rounds: list[Round]) -> tuple[float | None, float | None]:
     return (float(np.median(firsts)), float(np.percentile(gaps, 99))) if gaps else (None, None)
 
 
-def _together(server: Server, request: dict[str, object], prompts: list[list[int]]) -> tuple[list[object], Round]:
+def _together(server: Server, request: Request, prompts: list[list[int]]) -> tuple[list[object], Round]:
     """One request holds all prompts, so that the slots start together."""
     start = time.perf_counter_ns()
     answers = server.complete(request | {"prompt": prompts, "response_fields": ["tokens_predicted"]})
     return [answer.get("tokens_predicted") for answer in answers], Round(time.perf_counter_ns() - start)
 
 
-def _streamed(server: Server, request: dict[str, object], prompts: list[list[int]]) -> tuple[list[object], Round]:
-    def client(prompt: list[int]) -> tuple[int, list[tuple[int, bytes]]]:
-        sent = time.perf_counter_ns()
-        return sent, [(time.perf_counter_ns(), piece) for piece in server.stream(request | {"prompt": prompt})]
+def _streamed(
+    server: Server, request: Request, prompts: list[list[int]], lengths: list[int]
+) -> tuple[list[object], Round]:
+    """Each prompt is a client's, which takes the next length when it has had its answer."""
+
+    def turn(index: int) -> tuple[int, list[tuple[int, bytes]]]:
+        fields = {"prompt": prompts[index % len(prompts)], "n_predict": lengths[index]}
+        return time.perf_counter_ns(), [(time.perf_counter_ns(), piece) for piece in server.stream(request | fields)]
 
     with ThreadPoolExecutor(len(prompts)) as clients:
         start = time.perf_counter_ns()
-        streams = list(clients.map(client, prompts))
+        streams = list(clients.map(turn, range(len(lengths))))
         measured = Round(time.perf_counter_ns() - start)
 
     counts: list[object] = []

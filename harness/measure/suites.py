@@ -34,12 +34,13 @@ class Expectation:
 class Serving:
     """How llama-server samples: on the device or not, and with which fields in each request.
 
-    With `flags` it gets those and no others, and each sequence is a client that streams its answer.
+    With `flags` it gets those and no others, and each sequence is a client that streams its answers, `turns` of them.
     """
 
     backend_sampling: bool
     request: tuple[tuple[str, Value], ...]
     flags: str | None = None
+    turns: int = 1
 
 
 @dataclass(frozen=True)
@@ -158,6 +159,7 @@ class _ServeEntry(Expectation):
     slots: list[int] = field(default_factory=list)
     clients: list[int] = field(default_factory=list)
     flags: str = ""
+    turns: int = 1
     label: str = ""
     backend_sampling: bool = False
     request: dict[str, Value] = field(default_factory=dict)
@@ -221,8 +223,8 @@ def _model_rows(entry: _ModelEntry | _ServeEntry, tests: list[Test]) -> list[Mod
 
 
 def _served_tests(entry: _ServeEntry) -> Iterator[Test]:
-    if min(entry.slots + entry.clients, default=0) < 1 or entry.tokens < 1:
-        raise ValueError("a served row needs at least one slot or client, and one token")
+    if min(entry.slots + entry.clients, default=0) < 1 or min(entry.tokens, entry.turns) < 1:
+        raise ValueError("a served row needs at least one slot or client, one token and one turn")
     if entry.flags and entry.slots:
         raise ValueError("`flags` go with `clients`, not with `slots`")
     request = tuple(sorted(entry.request.items()))
@@ -233,7 +235,7 @@ def _served_tests(entry: _ServeEntry) -> Iterator[Test]:
     for clients in entry.clients:
         flags = " ".join(entry.flags.split() + ["-bs"] * entry.backend_sampling)
         name = f"stream{entry.tokens}x{clients} {flags or 'no flag'}{label}"
-        yield Test(name, False, entry.tokens, clients, Serving(entry.backend_sampling, request, flags))
+        yield Test(name, False, entry.tokens, clients, Serving(entry.backend_sampling, request, flags, entry.turns))
 
 
 def _cases(entry: _OpEntry) -> Iterator[dict[str, Value]]:

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from harness.models.hadamard import EMBEDDING, OUTPUT
 from harness.models.mixes import MIXES, Chooser, Place
-from harness.models.random_weights import exact, generator, matrix, uniform
+from harness.models.random_weights import exact, generator, matrix, uniform, with_zero_rows
 from harness.models.shapes import Shape
 from harness.models.writer import Tensor
 from harness.source import gguf_py
@@ -32,7 +32,9 @@ ATTENTION_GAIN = 4.0
 QUERY_GAIN = 1.5
 BIAS = 0.5
 SINK = 3.0
-# A router's logits spread this widely from token to token, and its bias far less, so no expert is a favourite.
+# Random layers give all tokens much in common, which would send them to the same experts. So the routers read so many
+# channels that no layer writes. Their logits spread this widely from token to token, and their bias far less.
+ROUTER_CHANNELS = 64
 ROUTER_GAIN = 1.5
 ROUTER_BIAS = 0.1
 
@@ -164,7 +166,11 @@ class _Block:
 
     def _mixture(self) -> Iterator[Tensor]:
         shape = self.shape
-        yield self._read("ffn_gate_inp", shape.experts, ROUTER_GAIN, "F32")
+        router = np.zeros((shape.experts, shape.hidden))
+        router[:, :ROUTER_CHANNELS] = generator(self.prefix + "router").choice(
+            (-1, 1), (shape.experts, ROUTER_CHANNELS)
+        )
+        yield exact(f"{self.prefix}.ffn_gate_inp.weight", router * ROUTER_GAIN / math.sqrt(ROUTER_CHANNELS))
         # The weighted sum averages over the experts.
         down_std = FFN_GAIN * math.sqrt(shape.experts_used / 2 / (shape.ffn * 2 * shape.layers))
         for kind, rows, columns, std in (
@@ -174,10 +180,14 @@ class _Block:
         ):
             name = f"{self.prefix}.{kind}"
             stacked = matrix(f"{name}.weight", shape.experts * rows, columns, self._type(kind, columns), std)
-            yield replace(stacked, shape=(shape.experts, rows, columns))
+            silent = ROUTER_CHANNELS if kind == "ffn_down_exps" else 0
+            yield with_zero_rows(replace(stacked, shape=(shape.experts, rows, columns)), silent)
             if shape.arch == "gpt-oss":
                 bias = BIAS * std * math.sqrt(columns) / 4
-                yield exact(f"{name}.bias", generator(name).uniform(-bias, bias, (shape.experts, rows)))
+                yield exact(
+                    f"{name}.bias",
+                    generator(name).uniform(-bias, bias, (shape.experts, rows)) * (np.arange(rows) >= silent),
+                )
         if shape.arch == "gpt-oss":
             yield uniform(f"{self.prefix}.ffn_gate_inp.bias", shape.experts, -ROUTER_BIAS, ROUTER_BIAS)
         if shape.shared_ffn:
@@ -188,9 +198,8 @@ class _Block:
             yield self._write("ffn_down_shexp", shape.shared_ffn, FFN_GAIN)
 
     def _residual_bias(self, kind: str) -> Tensor:
-        """All tokens get the same one, so it is small, or later routers would treat them alike."""
-        bound = BIAS / (2 * self.shape.layers)
-        return uniform(f"{self.prefix}.{kind}.bias", self.shape.hidden, -bound, bound)
+        name, hidden, bound = f"{self.prefix}.{kind}.bias", self.shape.hidden, BIAS / (2 * self.shape.layers)
+        return exact(name, generator(name).uniform(-bound, bound, hidden) * (np.arange(hidden) >= ROUTER_CHANNELS))
 
     def _post_norm(self, kind: str) -> Iterator[Tensor]:
         """Gemma's norm after a branch, which alone sets how much the branch adds."""
@@ -213,4 +222,5 @@ class _Block:
     def _write(self, kind: str, columns: int, gain: float) -> Tensor:
         """A projection into the residual stream."""
         std = gain / math.sqrt(columns * 2 * self.shape.layers)
-        return matrix(f"{self.prefix}.{kind}.weight", self.shape.hidden, columns, self._type(kind, columns), std)
+        weights = matrix(f"{self.prefix}.{kind}.weight", self.shape.hidden, columns, self._type(kind, columns), std)
+        return with_zero_rows(weights, ROUTER_CHANNELS) if self.shape.experts else weights

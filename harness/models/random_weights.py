@@ -7,6 +7,7 @@ and IQ types have random codes and sub-block scales, and the other types are qua
 import math
 import zlib
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import lru_cache
 from typing import Any
 
@@ -81,6 +82,22 @@ def matrix(name: str, rows: int, columns: int, type_name: str, std: float) -> Te
             yield pieces.ravel()[: weights * pool.shape[1] // _PIECE_WEIGHTS]
 
     return Tensor(name, (rows, columns), type_name, chunks())
+
+
+def with_zero_rows(tensor: Tensor, count: int) -> Tensor:
+    """The same with zeros in the first rows of each of its matrices. Zero bytes are zeros in every type."""
+    period = tensor.nbytes // math.prod(tensor.shape[:-2])
+    length = period // tensor.shape[-2] * count
+
+    def chunks() -> Iterator[NDArray[Any]]:
+        offset = 0
+        for chunk in tensor.chunks:
+            for start in range(-(offset % period), len(chunk), period):
+                chunk[max(start, 0) : max(start + length, 0)] = 0
+            offset += len(chunk)
+            yield chunk
+
+    return replace(tensor, chunks=chunks())
 
 
 def exact(name: str, values: NDArray[Any]) -> Tensor:

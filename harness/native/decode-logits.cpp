@@ -28,7 +28,7 @@ const char * const USAGE =
     "RUN:   --model FILE [--lora FILE] [--seqs N] [--steps N] [--churn] [--out FILE] [--time]\n"
     "       [--cache TYPE] [--prompt N] [--depth N] [--unified] [--ubatch N] [--prompt-logits] [--text FILE] [--repeat N] [--draft N]\n"
     "       [--gpu-layers N] [--second NAME --split layer|tensor [--share PERCENT]] [--no-reuse] [--inputs FILE]\n"
-    "       [--choices FILE] [--cpu-experts]\n"
+    "       [--choices FILE] [--cpu-experts] [--separate] [--count]\n"
     "  --cache         the type of the KV cache, such as q8_0\n"
     "  --prompt        the tokens that each sequence starts with\n"
     "  --depth         fill one sequence to this length with shifted copies of its prompt, in a unified cache\n"
@@ -36,6 +36,7 @@ const char * const USAGE =
     "  --out           write the logits as F32, one row for each decoded token\n"
     "  --time          report each step's nanoseconds, and look at the logits of the last step only\n"
     "  --unified       keep all sequences in one cache\n"
+    "  --separate      give each its own, even with --churn\n"
     "  --ubatch        evaluate a batch in parts of this many tokens\n"
     "  --prompt-logits count each token of a prompt as a decoded one\n"
     "  --text          take the tokens from this text, over and over, in place of seeded ones\n"
@@ -47,6 +48,7 @@ const char * const USAGE =
     "  --no-reuse      build the graph anew for each evaluation\n"
     "  --inputs        read the input of each product with weights in an evaluation callback, and write them as F32\n"
     "  --choices       the same for the ids of the experts that each layer chose\n"
+    "  --count         count the evaluations of a graph, in a callback\n"
     "Prints one line of JSON for each run.\n";
 
 constexpr int MAX_BATCH   = 512;
@@ -74,6 +76,8 @@ struct run_options {
     bool        churn         = false;
     bool        time          = false;
     bool        unified       = false;
+    bool        separate      = false;
+    bool        counts        = false;
     bool        prompt_logits = false;
     bool        reuse         = true;
     bool        cpu_experts   = false;
@@ -125,6 +129,8 @@ options parse(int argc, char ** argv) {
         else if (flag == "--churn")         { run.churn         = true; }
         else if (flag == "--time")          { run.time          = true; }
         else if (flag == "--unified")       { run.unified       = true; }
+        else if (flag == "--separate")      { run.separate      = true; }
+        else if (flag == "--count")         { run.counts        = true; }
         else if (flag == "--prompt-logits") { run.prompt_logits = true; }
         else if (flag == "--no-reuse")      { run.reuse         = false; }
         else if (flag == "--cpu-experts")   { run.cpu_experts   = true; }
@@ -253,6 +259,7 @@ class decoder {
   public:
     recorder logits;
     recorder inputs;
+    int      evaluations = 0;
 
     decoder(const run_options & run, ggml_backend_dev_t device, int threads) :
         logits(run.out),
@@ -273,10 +280,17 @@ class decoder {
         params.flash_attn_type = LLAMA_FLASH_ATTN_TYPE_ENABLED;
         params.type_k          = run.cache;
         params.type_v          = run.cache;
-        params.kv_unified      = run.unified || run.churn || run.depth;  // lets sequences share cells, and any set of them a step
+        params.kv_unified      = run.unified || (run.churn && !run.separate) || run.depth;  // lets sequences share cells, and any set of them a step
         if (!run.inputs.empty() || !run.choices.empty()) {
             params.cb_eval           = run.choices.empty() ? input_reader::watch : input_reader::watch_choices;
             params.cb_eval_user_data = &reader;
+        }
+        if (run.counts) {
+            params.cb_eval_user_data = &evaluations;
+            params.cb_eval           = [](ggml_tensor * node, bool ask, void * count) {
+                *(int *) count += ask && strcmp(node->name, "attn_norm-0") == 0;
+                return !ask;
+            };
         }
         setenv("LLAMA_GRAPH_REUSE_DISABLE", run.reuse ? "0" : "1", 1);  // a context reads it when it is made
         context.reset(llama_init_from_model(model.get(), params));
@@ -462,9 +476,9 @@ void execute(const run_options & run, ggml_backend_dev_t device, int threads) {
     session.logits.finish();
     session.inputs.finish();
 
-    printf("{\"seqs\": %d, \"steps\": %d, \"tokens\": %lld, \"vocab\": %d, \"non_finite\": %lld, \"pipelined\": %s, \"step_ns\": [%s]}\n",
+    printf("{\"seqs\": %d, \"steps\": %d, \"tokens\": %lld, \"vocab\": %d, \"non_finite\": %lld, \"pipelined\": %s, \"evaluations\": %d, \"step_ns\": [%s]}\n",
            run.seqs, run.steps, session.logits.rows + unread, session.vocab_size(), session.logits.non_finite + session.inputs.non_finite,
-           pipelined ? "true" : "false", step_ns.c_str());
+           pipelined ? "true" : "false", session.evaluations, step_ns.c_str());
     fflush(stdout);
 }
 

@@ -31,7 +31,11 @@ class Handler(BaseHTTPRequestHandler):
         answers = [{"tokens_predicted": request["n_predict"] - (fault == "stop early")} for _ in request["prompt"]]
         self.send_response(500 if fault == "refuse" else 200)
         self.end_headers()
-        self.wfile.write(json.dumps(answers).encode())
+        if request.get("stream"):
+            events = [{"content": "data: "}] * request["n_predict"] + answers[:1]
+            self.wfile.write("".join(f"data: {json.dumps(event)}\n\n" for event in events).encode())
+        else:
+            self.wfile.write(json.dumps(answers).encode())
 
 
 def finish(*_):

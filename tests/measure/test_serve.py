@@ -66,6 +66,19 @@ def test_a_rate_counts_the_tokens_of_all_slots_and_drops_the_first_request(rig, 
     assert [[each.ns for each in rounds] for rounds in programs.time_server(rig.folder, [row.test])] == [[10, 20]]
 
 
+def test_clients_that_stream_share_a_server_and_report_their_waits(rig, bench):
+    entry = '[[serve]]\nmodels = ["tiny-tied"]\nflags = "-np 4"\nclients = [1, 3]\ntokens = 8\nturns = 2\n'
+    (bench / "serve.toml").write_text(f"samples = 2\n{entry}")
+    rig.script()
+    rig.ab("--suite", "serve", "--max-samples", "2")
+    rows = rig.result().rows
+    assert [(row.name, row.error) for row in rows] == [(f"tiny-tied stream8x{n} -np 4", None) for n in (1, 3)]
+    assert all(sample.first_token_ns > 0 for row in rows for sample in row.samples["patched"])
+    assert "99th percentile between tokens, patched" in rig.out
+    traced, timed = 4, 4
+    assert len((rig.folder / "patched" / "servers.log").read_text().split()) == traced + timed
+
+
 def test_a_build_with_no_server_is_refused(rig, bench):
     (bench / "serve.toml").write_text(SUITE)
     (rig.folder / "patched" / server.PROGRAM).unlink()
