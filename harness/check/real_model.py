@@ -1,13 +1,15 @@
 """A user's model on a real text: the patched arm's predictions are as close to the CPU's as the legacy arm's are.
 
-It decodes 16 passages of text.txt, each with a prompt of 12 tokens and 40 steps. The patched arm fails if a one-sided
-paired t-test on the logarithms of the divergences finds it worse at the level 0.001, or if one passage has ten times
-the legacy arm's worst.
+It decodes 16 passages of text.txt, each with a prompt of 12 tokens and 40 steps. A second row reads prompts of 80
+tokens. The patched arm fails if a one-sided paired t-test on the logarithms of the divergences finds it worse at the
+level 0.001, or if one passage has ten times the legacy arm's worst.
 """
 
+import itertools
 import os
 import tempfile
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -25,6 +27,7 @@ TEXT = Path(__file__).with_name("text.txt")
 PASSAGES = 16
 STEPS = 40
 PROMPT = 12
+LONG_PROMPT = 80
 
 _FALSE_ALARMS = 0.001
 _OUTLIER = 10  # A few broken passages would pass the test, since they add to its noise.
@@ -33,11 +36,14 @@ _OUTLIER = 10  # A few broken passages would pass the test, since they add to it
 def add(pool: Pool, models: Sequence[Path], contest: Contest, scratch: Path) -> None:
     """With no GPU there is one arm, whose logits have to be finite."""
     on_gpu, threads = contest.patched.build.cuda, str(len(os.sched_getaffinity(0)))
-    for model in models:
-        name = f"{'kl' if on_gpu else 'finite'} {model.name}"
+    ways = {"": (STEPS, ("--prompt", str(PROMPT))), ", prompts": (1, ("--prompt", str(LONG_PROMPT), "--prompt-logits"))}
+    for model, way in itertools.product(models, ways if on_gpu else [""]):
+        name = f"{'kl' if on_gpu else 'finite'} {model.name}{way}"
         if not pool.wants(name, contest.patched.name):
             continue
-        start = partial(_start, pool, model, Path(tempfile.mkdtemp(dir=scratch)))
+        steps, flags = ways[way]
+        run = Run(model, Schedule(1, steps), options=("--text", TEXT, "--repeat", str(PASSAGES), *flags))
+        start = partial(_start, pool, run, Path(tempfile.mkdtemp(dir=scratch)))
         cpu = start(contest.pin, "CPU", ("--threads", threads), {"OMP_THREAD_LIMIT": threads})
         arms = [start(arm, device(arm.build), (), {}) for arm in (contest.patched, contest.legacy) if on_gpu]
         pool.check(name, contest.patched.name, partial(_wait, cpu, arms))
@@ -78,10 +84,9 @@ def _log_softmax(logits: Array) -> Array:
 
 
 def _start(
-    pool: Pool, model: Path, folder: Path, arm: Arm, device_name: str, flags: tuple[str, ...], env: dict[str, str]
+    pool: Pool, run: Run, folder: Path, arm: Arm, device_name: str, flags: tuple[str, ...], env: dict[str, str]
 ) -> Batch[None]:
-    options: tuple[str | Path, ...] = ("--text", TEXT, "--prompt", str(PROMPT), "--repeat", str(PASSAGES), *flags)
-    run = Run(model, Schedule(1, STEPS), out=folder / f"{arm.name}.{device_name}", options=options)
+    run = replace(run, out=folder / f"{arm.name}.{device_name}", options=(*run.options, *flags))
     return Batch(pool, arm, device_name, {None: run}, env)
 
 

@@ -143,6 +143,9 @@ class Programs:
 
 def _generate(running: server.Server, test: Test, tokens: int) -> serving.Round:
     assert test.serving and test.sequences
+    if test.serving.flags is not None and test.serving.turns == 1:
+        # A new request first makes the server save the slot's last answer to its prompt cache.
+        serving.generate(running, test.sequences, test.serving, 1)
     return serving.generate(running, test.sequences, test.serving, tokens)
 
 

@@ -30,12 +30,13 @@ def violations(expectation: Expectation, arm: Arm, series: Series, launched: dic
         return [f"no kernel ran on the GPU in the {arm.name} arm"]
     off = arm.patches_off(series)
     on = {patch.name for patch in series.patches} - off
+    expected = expectation.arch is None or arm.build.info["arch"].rstrip("af") == str(expectation.arch)
     found = []
     for patch in series.patches:
         if patch.name in off:
             present = [kernel for kernel in patch.kernels if ran(kernel, launched)]
             found += [f"{kernel} ran in the {arm.name} arm, where {patch.name} is off" for kernel in present]
-        elif expectation.superseded.get(patch.name) not in on:
+        elif expected and expectation.superseded.get(patch.name) not in on:
             absent = [kernel for kernel in expectation.expects.get(patch.name, ()) if not ran(kernel, launched)]
             found += [f"{kernel} did not run in the {arm.name} arm, where {patch.name} is on" for kernel in absent]
     return found

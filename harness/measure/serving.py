@@ -59,7 +59,7 @@ def command(build: Build, model: Path, test: Test) -> list[str | Path]:
 
 def generate(server: Server, sequences: int, serving: Serving, tokens: int) -> Round:
     prompts = [[1 + sequence + place for place in range(_PROMPT_TOKENS)] for sequence in range(sequences)]
-    request: Request = {"seed": 1, **dict(serving.request), "ignore_eos": True, "cache_prompt": False}
+    request: Request = {"seed": 1, "ignore_eos": True, **dict(serving.request), "cache_prompt": False}
     # Several turns differ in length, so that the clients soon come and go at different times.
     rng = random.Random(0)
     lengths = [tokens if serving.turns == 1 else rng.randint(1, tokens) for _ in range(sequences * serving.turns)]

@@ -24,10 +24,14 @@ _TEST = re.compile(r"(pp|tg)([1-9]\d{0,6})(?:x([1-9]\d{0,3}))?(?:\+([1-9]\d?))?"
 
 @dataclass(frozen=True, kw_only=True)
 class Expectation:
-    """The kernels that each patch launches on a row, unless the patch that has `superseded` it there is on."""
+    """The kernels that each patch launches on a row, unless the patch that has `superseded` it there is on.
+
+    With `arch`, they are expected of a build for that SM alone.
+    """
 
     expects: dict[str, list[str]] = field(default_factory=dict)
     superseded: dict[str, str] = field(default_factory=dict)
+    arch: int | None = None
 
 
 @dataclass(frozen=True)
@@ -281,4 +285,4 @@ def _torch_call(call: TorchCall, graph: GraphSpec, parameters: dict[str, Value])
 
 
 def _expectation(entry: Expectation) -> Expectation:
-    return Expectation(expects=entry.expects, superseded=entry.superseded)
+    return Expectation(expects=entry.expects, superseded=entry.superseded, arch=entry.arch)

@@ -90,6 +90,8 @@ def test_a_kl_above_the_legacy_arms_fails(noise, passes, contest, tmp_path, monk
     monkeypatch.setattr(real_model, "STEPS", 8)
     with Pool() as pool:
         real_model.add(pool, [synth.ensure(SPEC)], contest(noise), tmp_path)
-        (row,) = pool.results()
+        row, prompts = pool.results()
     assert (row.passed, row.cases) == (passes, 8 * real_model.PASSAGES)
+    assert prompts.passed == passes
+    assert prompts.cases >= real_model.LONG_PROMPT * real_model.PASSAGES
     assert row.figures["legacy_kl"] > 0

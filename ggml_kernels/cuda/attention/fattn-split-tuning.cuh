@@ -21,11 +21,11 @@ static constexpr int FATTN_LONG_MAX_UNSPLIT_ROWS = 256;
 static constexpr int FATTN_PREFETCH_STEP = 128;
 
 // Each query reads the cache for itself, where upstream's MMA kernel reads it once for all. That is free while the reads are this small in all.
-static constexpr int FATTN_MAX_REREAD_BYTES = 16*1024*1024;
+static constexpr int FATTN_MAX_REREAD_BYTES = 32*1024*1024;
 
 // That kernel first converts q8_0 to F16, which moves as many bytes as 4.8 reads of it.
 static constexpr int FATTN_MAX_Q8_0_READS = 4;
 
 // A larger batch is left to upstream, unless it has few queries a sequence and this many rows.
-static constexpr int FATTN_MAX_BATCH           = 8;
+static constexpr int FATTN_MAX_BATCH           = 64;
 static constexpr int FATTN_WIDE_BATCH_MIN_ROWS = 4096;

@@ -40,10 +40,10 @@ static bool fattn_split_pays(const ggml_tensor * dst) {
     const int64_t n_reads   = q->ne[1]*attn_ceil_div(q->ne[2]/k->ne[2], ATTN_MMA_HEADS); // of each row
     const bool    few_reads = q->ne[1] == 1 || (k->type == GGML_TYPE_Q8_0 && n_reads <= FATTN_MAX_Q8_0_READS);
 
-    if (q->ne[1]*q->ne[3] > (getenv("K_FB") ? atoi(getenv("K_FB")) : 64)) {
+    if (q->ne[1]*q->ne[3] > FATTN_MAX_BATCH) {
         return few_reads && n_columns >= FATTN_WIDE_BATCH_MIN_ROWS;
     }
-    return few_reads || n_reads*n_columns*k->ne[2]*q->ne[3]*2*ggml_row_size(k->type, k->ne[0]) <= (int64_t) FATTN_MAX_REREAD_BYTES*(getenv("K_RR") ? atoi(getenv("K_RR")) : 1);
+    return few_reads || n_reads*n_columns*k->ne[2]*q->ne[3]*2*ggml_row_size(k->type, k->ne[0]) <= FATTN_MAX_REREAD_BYTES;
 }
 
 static fattn_args fattn_args_of(const ggml_tensor * dst) {

@@ -243,6 +243,35 @@ static constexpr __host__ __device__ int gdn_step_rows(const int max_seqs) {
     return max_seqs <= 2 ? 4 : GDN_STEP_MAX_OWN/max_seqs;
 }
 
+// The warp's sums of n values, in all lanes. A lane gives half of what it has away at each step, which takes half the shuffles of n reductions.
+template <int n>
+static __device__ __forceinline__ void gdn_step_sum(float (&values)[n]) {
+    constexpr int padded = n <= 8 ? 8 : 16;
+    static_assert(n <= padded, "a lane ends with one value");
+
+    float own[padded] = {};
+#pragma unroll
+    for (int i = 0; i < n; ++i) {
+        own[i] = values[i];
+    }
+#pragma unroll
+    for (int step = 1; step <= 5; ++step) {
+        const int  offset = WARP_SIZE >> step;
+        const int  half   = padded >> step;
+        const bool upper  = half > 0 && threadIdx.x & offset;
+#pragma unroll
+        for (int i = 0; i < padded/2; ++i) {
+            if (i == 0 || i < half) {
+                own[i] = (upper ? own[i + half] : own[i]) + ggml_cuda_shfl_xor(upper ? own[i] : own[i + half], offset);
+            }
+        }
+    }
+#pragma unroll
+    for (int i = 0; i < n; ++i) {
+        values[i] = ggml_cuda_shfl(own[0], i*WARP_SIZE/padded);
+    }
+}
+
 // The delta rule. Row r of a head's state, with q and k normalized:
 //     delta = beta*(v[r] - decay*row.k)    row = decay*row + delta*k    dst[r] = row.q / sqrt(head size)
 // The norms and the last product follow from sums over the old values, so all the sums are reduced together.
@@ -298,8 +327,6 @@ static __global__ void gdn_step_state(const gdn_step_args args) {
     };
     token next = load_token(0, 0);
 
-    const auto dot = [](const float4 a, const float4 b) { return warp_reduce_sum<WARP_SIZE>(vec4_dot(a, b)); };
-
 #pragma unroll 1
     for (int i = 0, snapshot = args.n_tokens.z - 1; snapshot >= 0; ++i, --snapshot) {
 #pragma unroll
@@ -312,17 +339,20 @@ static __global__ void gdn_step_state(const gdn_step_args args) {
                 next = load_token(more ? s + 1 : 0, more ? i : i + 1);
             }
 
-            const float q_scale = args.scale[0] * rsqrtf(dot(t.q, t.q) * (1.0f/GDN_STEP_HEAD) + args.eps[0]) * rsqrtf(GDN_STEP_HEAD);
-            const float k_scale = args.scale[1] * rsqrtf(dot(t.k, t.k) * (1.0f/GDN_STEP_HEAD) + args.eps[1]);
-            const float kq      = dot(t.k, t.q);
+            float dots[3 + 2*rows] = {vec4_dot(t.q, t.q), vec4_dot(t.k, t.k), vec4_dot(t.k, t.q)};
 
-            float row_k[rows];
-            float row_q[rows];
+            float * row_k = dots + 3;
+            float * row_q = row_k + rows;
 #pragma unroll
             for (int r = 0; r < rows; ++r) {
-                row_k[r] = dot(state[s][r], t.k);
-                row_q[r] = dot(state[s][r], t.q);
+                row_k[r] = vec4_dot(state[s][r], t.k);
+                row_q[r] = vec4_dot(state[s][r], t.q);
             }
+            gdn_step_sum(dots);
+
+            const float q_scale = args.scale[0] * rsqrtf(dots[0] * (1.0f/GDN_STEP_HEAD) + args.eps[0]) * rsqrtf(GDN_STEP_HEAD);
+            const float k_scale = args.scale[1] * rsqrtf(dots[1] * (1.0f/GDN_STEP_HEAD) + args.eps[1]);
+            const float kq      = dots[2];
 
 #pragma unroll
             for (int r = 0; r < rows; ++r) {

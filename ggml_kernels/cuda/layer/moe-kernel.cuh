@@ -7,7 +7,8 @@
 
 static constexpr int MOE_WARPS   = 8;
 static constexpr int MOE_THREADS = MOE_WARPS*WARP_SIZE;
-static constexpr int MOE_ROWS    = 4; // of the router, in a block
+static constexpr int MOE_ROWS    = 2; // of the router, in a block
+static constexpr int MOE_LOADS   = 3; // of each row, that a thread has in flight
 
 struct moe_logits_args {
     experts_input input;
@@ -16,6 +17,7 @@ struct moe_logits_args {
     const float * router;      // or nullptr
     const float * shared_gate; // one more row, or nullptr
     const float * bias;        // which is only prefetched; or nullptr
+    bool          constant;    // whether the rows and the norm's weight may be read before the wait
 
     float * logits;        // [token][expert]
     float * shared_logits; // [token]
@@ -40,26 +42,34 @@ static __global__ void experts_logits(const moe_logits_args args) {
     if (args.bias && !is_gate && threadIdx.x == 0) {
         ggml_cuda_prefetch_l2(args.bias + first);
     }
-    for (int i = 32*threadIdx.x; blockIdx.y == 0 && i < count*input.ne0; i += 32*MOE_THREADS) {
-        ggml_cuda_prefetch_l2(rows + i);
-        if (input.weight && i < input.ne0) {
-            ggml_cuda_prefetch_l2(input.weight + i);
-        }
+    if (!args.constant) {
+        ggml_cuda_pdl_sync();
     }
-    ggml_cuda_pdl_sync();
 
     float dots[MOE_ROWS + 1] = {};
-    for (int i0 = 4*threadIdx.x; i0 < input.ne0; i0 += 3*4*MOE_THREADS) {
+#pragma unroll 1
+    for (int start = 0; start < input.ne0; start += 4*MOE_LOADS*MOE_THREADS) {
+        const auto index = [&](const int k) { return start + 4*(k*MOE_THREADS + (int) threadIdx.x); };
+
+        float4 weights[MOE_LOADS][MOE_ROWS];
 #pragma unroll
-        for (int k = 0; k < 3; ++k) {
-            const bool   exists = i0 + 4*k*MOE_THREADS < input.ne0;
-            const int    i      = exists ? i0 + 4*k*MOE_THREADS : i0;
-            const float4 raw    = vec4_load(x + i);
-            const float4 v      = vec4_mul(raw, input.weight ? vec4_load(input.weight + i) : vec4_of(1.0f));
+        for (int k = 0; k < MOE_LOADS; ++k) {
+            const int    i    = min(index(k), input.ne0 - 4);
+            const float4 norm = input.weight ? vec4_load(input.weight + i) : vec4_of(1.0f);
+#pragma unroll
+            for (int r = 0; r < MOE_ROWS; ++r) {
+                weights[k][r] = vec4_mul(vec4_load(rows + min(r, count - 1)*input.ne0 + i), norm);
+            }
+        }
+        ggml_cuda_pdl_sync();
+
+#pragma unroll
+        for (int k = 0; k < MOE_LOADS; ++k) {
+            const float4 v = vec4_load(x + min(index(k), input.ne0 - 4));
 #pragma unroll
             for (int r = 0; r <= MOE_ROWS; ++r) {
-                const float dot = r == MOE_ROWS ? vec4_dot(raw, raw) : vec4_dot(v, vec4_load(rows + min(r, count - 1)*input.ne0 + i));
-                dots[r] += exists ? dot : 0.0f;
+                const float dot = vec4_dot(v, r == MOE_ROWS ? v : weights[k][r]);
+                dots[r] += index(k) < input.ne0 ? dot : 0.0f;
             }
         }
     }

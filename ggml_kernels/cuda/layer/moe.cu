@@ -95,6 +95,9 @@ static bool moe_claim(ggml_cuda_plan & plan, const int i, const moe_experts & e,
     logits.input     = job.input;
     logits.n_experts = job.choices.n_experts;
 
+    const auto constant = [](const ggml_tensor * t) { return !t || ggml_cuda_is_constant(t); };
+    logits.constant = constant(norm.weight) && constant(shared ? shared->gate : nullptr) && (!logits.router || constant(router->logits->src[0]));
+
     // Only the last launch writes to the graph, and it no longer reads the input.
     fusion.may_alias = [&](const ggml_tensor * output, const ggml_tensor * input) {
         const ggml_tensor * owner = ggml_cuda_skip_reshapes(input);

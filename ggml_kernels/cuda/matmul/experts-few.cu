@@ -74,6 +74,22 @@ static __global__ void experts_matvec(const experts_matvec_args args) {
 #endif // AMPERE_MMA_AVAILABLE
 }
 
+// A block's start and end take about as long as this many bytes of its weights, on an H100.
+static constexpr int EXPERTS_BLOCK_COST = 96*1024;
+
+// The number with which the SMs finish first. With many slots they take several blocks in turn.
+static int experts_blocks_per_slot(const experts_product & product, const experts_choices & choices, const int nsm) {
+    const int     n_pairs = choices.n_tokens*choices.n_slots();
+    const int64_t nbytes  = (int64_t) product.rows()*product.matrices[0].weights->nb[1]*(product.glu ? 2 : 1);
+    const auto    time    = [&](const int blocks) { return matvec_ceil_div(n_pairs*blocks, nsm)*(EXPERTS_BLOCK_COST + nbytes/blocks); };
+
+    int best = 1;
+    for (int blocks = 2; blocks <= nsm && blocks*choices.n_tokens <= GGML_CUDA_COUNTERS_PER_SM*nsm; ++blocks) {
+        best = time(blocks) < time(best) ? blocks : best;
+    }
+    return best;
+}
+
 static void experts_launch(ggml_backend_cuda_context & ctx, const experts_job & job, const size_t step, const experts_input & input, float * dst) {
     const experts_choices & choices = job.choices;
 
@@ -82,10 +98,9 @@ static void experts_launch(ggml_backend_cuda_context & ctx, const experts_job & 
 
     // Each slot has its share of the device.
     ggml_cuda_features device = ggml_cuda_features_of(ctx.device);
-    device.nsm               = std::max(1, device.nsm/n_pairs);
+    device.nsm               = experts_blocks_per_slot(job.products[step], choices, device.nsm);
     device.l2_bytes         /= n_pairs;
     device.shared_per_block -= sizeof(experts_chosen);
-    if (getenv("K_L2")) device.l2_bytes = device.l2_bytes*atoi(getenv("K_L2"))/4;
 
     experts_matvec_args args = {
         {}, choices, init_fastdiv_values(choices.n_slots()), input.stride_token, input.stride_slot, job.router, is_last ? job.sum : experts_sum_args{}, ggml_cuda_counters(ctx),

@@ -4,6 +4,10 @@
 #include "ggml-cuda/device/toggle.cuh"
 #include "matvec-config.cuh"
 
+// The most that the mat-vec takes: of tokens, and of pairs of a token and a slot. Measured on an H100.
+static constexpr int EXPERTS_FEW_TOKENS = 16;
+static constexpr int EXPERTS_FEW_PAIRS  = 128;
+
 bool ggml_cuda_is_experts_product(const ggml_tensor * node) {
     return node->op == GGML_OP_MUL_MAT_ID && ggml_cuda_has_format(node->src[0]) && node->src[0]->ne[2] <= EXPERTS_MAX &&
            node->src[1]->type == GGML_TYPE_F32 && ggml_is_contiguous_rows(node->src[1]) && ggml_cuda_is_packed_f32(node) &&
@@ -15,10 +19,10 @@ experts_input ggml_cuda_experts_input_of(const ggml_tensor * b) {
     return {(const float *) b->data, (int64_t) (b->nb[2]/sizeof(float)), stride_slot, (int) b->ne[0], nullptr, 0.0f, false};
 }
 
-// The mat-vec expands an expert once for each token that chose it, but three times as fast. Its blocks run together, so L2 serves the repeats.
+// The mat-vec expands an expert once for each token that chose it, and L2 serves the repeats. It is quicker while most experts have one token or none.
 static bool experts_are_few(const experts_choices & choices) {
-    static const int k = getenv("K_PAIRS") ? atoi(getenv("K_PAIRS")) : 66;
-    return choices.n_tokens == 1 || (choices.n_tokens*choices.n_slots() <= k && choices.n_tokens*choices.n_used <= choices.n_experts);
+    return choices.n_tokens == 1 ||
+           (choices.n_tokens <= EXPERTS_FEW_TOKENS && choices.n_tokens*choices.n_slots() <= EXPERTS_FEW_PAIRS && choices.n_tokens*choices.n_used <= choices.n_experts);
 }
 
 bool ggml_cuda_experts_can_run(const ggml_cuda_plan & plan, const experts_job & job) {

@@ -7,7 +7,7 @@
 // Steps of a few tokens, such as those of parallel slots and of drafts. Expanding the weights takes most of their time.
 
 // Up to one less, the mat-vec is quicker.
-static const int GEMM_STEP_MIN_COLS = getenv("K_MIN") ? atoi(getenv("K_MIN")) : 5;
+static constexpr int GEMM_STEP_MIN_COLS = 5;
 
 template <int N>
 GEMM_LAUNCH_BOUNDS(N)
