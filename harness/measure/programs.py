@@ -27,6 +27,7 @@ T = TypeVar("T")
 
 # Enough steps to run a graph directly, capture it and replay it.
 WARM_UP_STEPS = 4
+_DECLINED = "declined: "
 _MARKER = "arange_f32"
 
 
@@ -85,6 +86,14 @@ class Programs:
         prompts, generations = ([test.length], []) if test.prompt else ([], [steps])
         command = [*self._llama_bench(model, prompts, generations, 1, test.context), "--no-warmup"]
         return trace.kernels(command, self.arm, env=_variables(test.context) | (env or {}), timeout=self.timeout)
+
+    def declined(self, model: Path) -> list[str]:
+        """The kinds of node that the passes leave to upstream's kernels in a decode step, each with its reason."""
+        command = [*self._llama_bench(model, [], [1], 1, None), "--no-warmup"]
+        completed = process.run(command, env=self.arm.env(GGML_CUDA_LOG_DECLINED="1"), timeout=self.timeout)
+        if completed.returncode != 0:
+            raise CheckFailed(process.describe_failure(completed))
+        return [line.removeprefix(_DECLINED) for line in completed.stderr.splitlines() if line.startswith(_DECLINED)]
 
     def _serve(self, model: Path, test: Test, tokens: int, env: dict[str, str]) -> None:
         with server.running(serving.command(self.arm.build, model, test), env, self.timeout) as running:

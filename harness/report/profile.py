@@ -60,6 +60,8 @@ def show(source: ModelSource, only: Sequence[str], *, instances: bool, with_time
             note(f"tracing the {arm.name} arm")
             steps = decode_steps(Programs(arm, timeout), file.path, dependent_launch=False)
             print(f"\n{text.plain_table(kernels(arm.name, steps, instances=instances))}")
+        declined = Programs(arms.patched(build), timeout).declined(file.path)
+        print("\nDeclined by the patches:", *map(printable, declined or ["nothing"]), sep="\n  ")
         if with_timeline:
             steps = decode_steps(Programs(arms.patched(build), timeout), file.path, dependent_launch=True)
             print(f"\n{text.plain_table(timeline(arms.PATCHED, steps))}")

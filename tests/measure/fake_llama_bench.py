@@ -25,6 +25,9 @@ if behaviour.get("room_for_one_cache") and "-d" in sys.argv:
         sys.exit("cudaMalloc failed: out of memory")
     time.sleep(0.2)
 
+if os.environ.get("GGML_CUDA_LOG_DECLINED") == "1":
+    print("ggml_cuda_init: found 1 device\ndeclined: MUL_MAT of f16[8,8]: a reason", file=sys.stderr)
+
 if trace := os.environ.get("GGML_KERNELS_TRACE"):
     kernels = {"fwht": "fwht_rows<512, float>", "matvec": "matvec_rows<(ggml_type)42>", "prep": "prep_activations<1>"}
     launched = ["rope<true>", *(kernels[patch] for patch in sorted(on - ({"fwht"} if "prep" in on else set())))]

@@ -225,6 +225,7 @@ def test_a_profile_counts_launches_a_token_without_dependent_launch(rig):
     assert rig.harness("profile", "--timeline") == 0
     assert "legacy: 2 launches and 2.0 us of GPU time a token" in rig.out
     assert "patched: 4 launches and 4.0 us of GPU time a token" in rig.out
+    assert "Declined by the patches:\n  MUL_MAT of f16[8,8]: a reason\n\n" in rig.out
     timeline = [line.split() for line in rig.out.split("dependent launch on")[1].splitlines()[3:]]
     assert timeline[1] == ["2.00", "3.00", "2.00", "8x1x1", "of", "128", "matvec_rows<42>"]
 

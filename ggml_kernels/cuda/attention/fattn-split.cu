@@ -4,6 +4,7 @@
 #include "fattn-split-short.cuh"
 #include "ggml-impl.h"
 #include "ggml-cuda/device/toggle.cuh"
+#include "ggml-cuda/plan/declined.cuh"
 
 static int64_t fattn_split_columns(const ggml_tensor * dst) {
     return dst->src[5] ? dst->src[5]->ne[0] : dst->src[1]->ne[1];
@@ -88,6 +89,10 @@ static void fattn_split_launch(ggml_backend_cuda_context & ctx, const fattn_args
 static void fattn_split_match(ggml_cuda_plan & plan, const int i) {
     const ggml_tensor * dst = plan.node(i);
     if (!plan.is_free(i) || !fattn_split_covers(plan.device().cc, dst) || !fattn_split_pays(dst)) {
+        if (ggml_cuda_logs_declined()) {
+            ggml_cuda_decline(dst, fattn_split_covers(plan.device().cc, dst) ? "upstream's kernel is faster for so many queries" :
+                "no kernel has this head size, cache type or kind of attention on this card");
+        }
         return;
     }
 

@@ -2,6 +2,7 @@
 
 #include "ggml-cuda/device/sm90.cuh"
 #include "ggml-cuda/device/toggle.cuh"
+#include "ggml-cuda/plan/declined.cuh"
 #include "matvec-config.cuh"
 
 // The most that the mat-vec takes: of tokens, and of pairs of a token and a slot. Measured on an H100.
@@ -47,6 +48,7 @@ void ggml_cuda_experts_run(ggml_backend_cuda_context & ctx, const experts_job & 
 static void experts_match(ggml_cuda_plan & plan, const int i) {
     const ggml_tensor * dst = plan.node(i);
     if (!plan.is_free(i) || !ggml_cuda_is_experts_product(dst)) {
+        ggml_cuda_decline(dst, "no kernel has this type or layout of experts");
         return;
     }
     const ggml_tensor * weights = dst->src[0];
@@ -63,6 +65,8 @@ static void experts_match(ggml_cuda_plan & plan, const int i) {
         fusion.outputs = {dst};
         fusion.launch  = [=](ggml_backend_cuda_context & ctx) { ggml_cuda_experts_run(ctx, job, (float *) dst->data); };
         plan.claim(i, std::move(fusion));
+    } else {
+        ggml_cuda_decline(dst, "no kernel takes so many tokens or such rows on this card");
     }
 }
 

@@ -1,6 +1,7 @@
 #include "products.cuh"
 
 #include "ggml-cuda/device/launch.cuh"
+#include "ggml-cuda/plan/declined.cuh"
 #include "ggml-cuda/quant/formats.cuh"
 
 #include <utility>
@@ -84,6 +85,10 @@ bool ggml_cuda_is_split_glu(const ggml_tensor * glu) {
 // The product at position i, with its ADD if with_add, if it is free and the kernel takes it.
 static std::optional<ggml_cuda_product> find_product(const ggml_cuda_plan & plan, const int i, const bool with_add, const ggml_cuda_product_kernel & kernel) {
     if (!plan.is_free(i) || !ggml_cuda_is_product(plan.node(i)) || !kernel.takes(plan, plan.node(i))) {
+        if (ggml_cuda_logs_declined() && plan.is_free(i)) {
+            ggml_cuda_decline(plan.node(i), ggml_cuda_is_product(plan.node(i)) ? "no kernel that is on takes so many columns on this card" :
+                ggml_cuda_has_format(plan.node(i)->src[0]) ? "the weights are batched, or the input is not F32" : "no kernel has this type of weights");
+        }
         return std::nullopt;
     }
     const ggml_tensor * dst = plan.node(i);
@@ -91,6 +96,7 @@ static std::optional<ggml_cuda_product> find_product(const ggml_cuda_plan & plan
 
     const bool even_columns = ggml_is_contiguous(y) || (ggml_is_matrix(y) && ggml_is_contiguous_rows(y));
     if (!even_columns || !ggml_cuda_has_aligned_blocks(dst->src[0]) || !ggml_is_contiguous(dst)) {
+        ggml_cuda_decline(dst, "an operand is strided or misaligned");
         return std::nullopt;
     }
 

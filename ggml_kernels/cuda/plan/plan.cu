@@ -1,5 +1,6 @@
 #include "plan.cuh"
 
+#include "declined.cuh"
 #include "ggml-backend-impl.h"
 #include "ggml-cuda/device/launch.cuh"
 #include "q8-prepared.cuh"
@@ -88,6 +89,26 @@ int64_t ggml_cuda_plan_key(const ggml_cgraph * cgraph, const int i) {
     return key;
 }
 
+static void log_declined(const ggml_cuda_plan & plan) {
+    for (int i = 0; i < plan.size(); ++i) {
+        const auto looked_at_it = [&](const ggml_cuda_pass & pass) { return pass.anchor == plan.node(i)->op && pass.enabled(); };
+        if (plan.is_free(i) && std::any_of(all_passes().begin(), all_passes().end(), looked_at_it)) {
+            ggml_cuda_log_declined(plan.node(i));
+        }
+    }
+    ggml_cuda_reasons().clear();
+}
+
+// A refused claim says more than any pass that did not get so far.
+static int refuse(const ggml_cuda_fusion & fusion, const char * reason) {
+    if (ggml_cuda_logs_declined()) {
+        for (const ggml_tensor * t : fusion.nodes) {
+            ggml_cuda_reasons()[t] = reason;
+        }
+    }
+    return -1;
+}
+
 static thread_local const ggml_cuda_plan * running_plan = nullptr;
 
 ggml_cuda_plan::ggml_cuda_plan(ggml_backend_cuda_context & ctx, const ggml_cgraph * cgraph, const bool may_fuse, const bool one_stream) :
@@ -110,6 +131,9 @@ ggml_cuda_plan::ggml_cuda_plan(ggml_backend_cuda_context & ctx, const ggml_cgrap
                 pass.match(*this, i);
             }
         }
+    }
+    if (ggml_cuda_logs_declined()) {
+        log_declined(*this);
     }
     std::sort(cuts.begin(), cuts.end());
     find_expiries();
@@ -152,12 +176,12 @@ void ggml_cuda_plan::cut_after(const int i) {
 
 int ggml_cuda_plan::claim(const int hint, ggml_cuda_fusion fusion) {
     if (!one_stream || (!may_fuse && fusion.nodes.size() > 1)) {
-        return -1;
+        return refuse(fusion, one_stream ? "fusion is off" : "the graph runs on several streams");
     }
 
     const auto is_replaced = [&](const ggml_tensor * t) { return t && ggml_cuda_contains(fusion.nodes, ggml_cuda_skip_views(t)); };
     if (std::any_of(fusion.inputs.begin(), fusion.inputs.end(), is_replaced)) {
-        return -1;
+        return refuse(fusion, "an operand is itself among the fused nodes");
     }
 
     std::vector<int> positions;
@@ -193,14 +217,14 @@ int ggml_cuda_plan::claim(const int hint, ggml_cuda_fusion fusion) {
 
         // An in-place node changes another tensor, so it cannot be left out.
         if (ggml_cuda_contains(s.writes, n) ? !can_defer(i, n, true) : n->view_src || escapes(i, satisfied)) {
-            return -1;
+            return refuse(fusion, "a node outside the fusion needs one of its results");
         }
         for (const ggml_tensor * src : n->src) {
             if (!src || is_replaced(src)) {
                 continue;
             }
             if (!can_defer(i, src, false)) {
-                return -1;
+                return refuse(fusion, "a node in between overwrites an operand");
             }
             s.reads.push_back(src);
         }
@@ -209,12 +233,12 @@ int ggml_cuda_plan::claim(const int hint, ggml_cuda_fusion fusion) {
     for (const ggml_tensor * output : s.writes) {
         for (const ggml_tensor * other : s.writes) {
             if (other != output && ggml_cuda_overlap(output, other)) {
-                return -1;
+                return refuse(fusion, "two results overlap");
             }
         }
         for (const ggml_tensor * input : s.reads) {
             if (ggml_cuda_overlap(output, input) && !(fusion.may_alias && fusion.may_alias(output, input))) {
-                return -1;
+                return refuse(fusion, "a result overlaps an operand");
             }
         }
     }
