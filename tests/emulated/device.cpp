@@ -24,6 +24,7 @@ alignas(1024) thread_local char dynamic_shared[EMULATED_MAX_SHARED + emulated_me
 SHARED_AS(uint4,              attn_rings);
 SHARED_AS(uint4,              gemm_shared);
 SHARED_AS(uint4,              matvec_shared);
+SHARED_AS(uint4,              prompt_shared);
 SHARED_AS(float4,             fwht_shared);
 SHARED_AS(unsigned long long, top_k_entries);
 

@@ -11,6 +11,7 @@ from harness.source.series import Selection
 from . import library
 
 EXACT = [*library.PLAN, library.HERE / "fattn.cpp"]
+PROMPT = [*library.PLAN, library.HERE / "prompt.cpp"]
 
 
 def run_cases(cpu_build, emulator, cases, **variables):
@@ -46,3 +47,38 @@ def test_exact_attention_agrees_with_the_cpu_in_one_launch(cpu_build, exact, tmp
     graphs = [line.split() for line in log.read_text().splitlines() if line.strip()]
     assert count >= fewest
     assert graphs == [["PLANNED"]] * count
+
+
+@pytest.fixture(scope="module")
+def prompt(cpu_build, tmp_path_factory):
+    return library.build(cpu_build, tmp_path_factory.mktemp("emulated"), 32, PROMPT, "EMULATED_SM90")
+
+
+def run_prompts(cpu_build, prompt, tmp_path, params, sms, **variables):
+    """The launches of each case."""
+    log = tmp_path / "launches"
+    device = {"EMULATED_SMS": str(sms), "EMULATED_LAUNCHES": str(log)}
+    count, _ = run_cases(cpu_build, prompt, Selection("FATTN_PROMPT,FATTN_PROMPT_FAULT", params), **device, **variables)
+    graphs = [line.split() for line in log.read_text().splitlines() if line.strip()]
+    assert len(graphs) == count
+    return graphs
+
+
+def test_attention_over_a_prompt_agrees_with_the_cpu(cpu_build, prompt, tmp_path):
+    graphs = run_prompts(cpu_build, prompt, tmp_path, "small=1|n_rows=9000,", sms=2)
+    assert len(graphs) >= 47
+    assert {launch for graph in graphs for launch in graph} == {"PLANNED"}
+
+
+def test_the_splits_of_a_prompt_are_merged(cpu_build, prompt, tmp_path):
+    graphs = run_prompts(cpu_build, prompt, tmp_path, "n_rows=(999|9000),", sms=132)
+    assert graphs == [["PLANNED"] * 3] * 4
+
+
+def test_a_small_prompt_in_a_padded_cache_is_left_to_upstream(cpu_build, prompt, tmp_path):
+    assert run_prompts(cpu_build, prompt, tmp_path, "n_rows=1024,n_group=4,", sms=2) == [["FLASH_ATTN_EXT"]]
+
+
+@pytest.mark.parametrize("variable", ["GGML_CUDA_FATTN_PROMPT_LEGACY", "GGML_CUDA_PORTABLE"])
+def test_the_toggle_and_other_gpus_leave_a_prompt_to_upstream(cpu_build, prompt, tmp_path, variable):
+    assert run_prompts(cpu_build, prompt, tmp_path, "n_rows=333,", sms=2, **{variable: "1"}) == [["FLASH_ATTN_EXT"]] * 3

@@ -12,6 +12,7 @@
 #include <cstring>
 #include <functional>
 #include <memory>
+#include <numeric>
 #include <utility>
 
 #define __global__
@@ -185,6 +186,13 @@ T warp_prefix_inclusive_sum(T x) { static_assert(width == EMULATED_WARP_SIZE); r
 inline int ggml_cuda_any(int x) { return emulated_sum<int>(x != 0, 0, EMULATED_WARP_SIZE); }
 
 inline uint32_t __ballot_sync(uint32_t, bool x) { return emulated_sum<uint32_t>((uint32_t) x << emulated_lane() % WARP_SIZE, 0, WARP_SIZE); }
+
+inline uint32_t ggml_cuda_ballot(bool x) { return __ballot_sync(0xffffffff, x); }
+
+inline uint32_t __reduce_or_sync(uint32_t, uint32_t x) {
+    const uint64_t * lanes = emulated_exchange(x);
+    return std::accumulate(lanes, lanes + WARP_SIZE, 0u, std::bit_or<uint32_t>());
+}
 
 inline uint32_t __reduce_max_sync(uint32_t, uint32_t x) {
     const uint64_t * lanes = emulated_exchange(x);
