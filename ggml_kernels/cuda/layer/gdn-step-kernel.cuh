@@ -262,13 +262,13 @@ static __device__ __forceinline__ void gdn_step_sum(float (&values)[n]) {
 #pragma unroll
         for (int i = 0; i < padded/2; ++i) {
             if (i == 0 || i < half) {
-                own[i] = (upper ? own[i + half] : own[i]) + ggml_cuda_shfl_xor(upper ? own[i] : own[i + half], offset);
+                own[i] = (upper ? own[i + half] : own[i]) + ggml_cuda_shfl_xor(upper ? own[i] : own[i + half], offset, WARP_SIZE);
             }
         }
     }
 #pragma unroll
     for (int i = 0; i < n; ++i) {
-        values[i] = ggml_cuda_shfl(own[0], i*WARP_SIZE/padded);
+        values[i] = ggml_cuda_shfl(own[0], i*WARP_SIZE/padded, WARP_SIZE);
     }
 }
 
