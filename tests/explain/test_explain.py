@@ -22,7 +22,7 @@ facts = cache(Facts.of_shape)
 
 
 def test_the_conditions_say_which_kernels_the_published_traces_hold():
-    """Both ways, in decode steps of one token, and in prompts for the patches that take no such steps."""
+    """Both ways, in decode steps of one token, and in prompts for the products that take no such steps."""
     wrong, seen = [], set()
     for path, spec, found in published.rows():
         test = re.fullmatch(rf"{spec} (?:tg128|pp(\d+))", found.row.name)
@@ -31,7 +31,9 @@ def test_the_conditions_say_which_kernels_the_published_traces_hold():
             if needs and kernels and not needs.only_with and (tokens == 1 or not needs.takes(1)):
                 ran = any(trace.ran(kernel, found.row.kernels[PATCHED]) for kernel in kernels)
                 seen.add(ran)
-                if ran != (needs.takes(tokens) and not needs.objection(facts(spec), "90")):
+                applies = needs.takes(tokens) and not needs.objection(facts(spec), "90")
+                # Whether a prompt's attention is large enough to pay is not in the file.
+                if ran != applies and (ran or tokens == 1 or needs.reads):
                     wrong.append((path.name, found.row.name, name, ran))
     assert wrong == []
     assert seen == {True, False}
