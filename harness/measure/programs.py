@@ -67,7 +67,7 @@ class Programs:
     def time_server(self, model: Path, tests: Sequence[Test]) -> list[list[serving.Round]]:
         """The repetitions of each test, on one server. The tests have the same flags."""
         with server.running(serving.command(self.arm.build, model, tests[0]), self.arm.env(), self.timeout) as running:
-            return [[_generate(running, test, test.length) for _ in range(test.repetitions)][1:] for test in tests]
+            return [_rounds(running, test) for test in tests]
 
     def trace_model(
         self, model: Path, test: Test, steps: int = WARM_UP_STEPS, env: dict[str, str] | None = None
@@ -150,11 +150,15 @@ class Programs:
         return results
 
 
+def _rounds(running: server.Server, test: Test) -> list[serving.Round]:
+    """For streams, a short round captures the graphs and makes the server save earlier answers to its prompt cache."""
+    assert test.serving
+    lengths = [test.length] * test.repetitions if test.serving.flags is None else [WARM_UP_STEPS, test.length]
+    return [_generate(running, test, tokens) for tokens in lengths][1:]
+
+
 def _generate(running: server.Server, test: Test, tokens: int) -> serving.Round:
     assert test.serving and test.sequences
-    if test.serving.flags is not None and test.serving.turns == 1:
-        # A new request first makes the server save the slot's last answer to its prompt cache.
-        serving.generate(running, test.sequences, test.serving, 1)
     return serving.generate(running, test.sequences, test.serving, tokens)
 
 

@@ -292,7 +292,7 @@ static __global__ void gdn_step_state(const gdn_step_args args) {
     ggml_cuda_pdl_lc();
 
     // See gdn_step_wait for why this may come first.
-    float4 state[max_seqs][rows];
+    float4 state[max_seqs][rows] = {};
     args.state.gather<max_seqs>(count, [&](const int s) { return first + s; }, [&](const int s, const float * cell) {
 #pragma unroll
         for (int r = 0; r < rows; ++r) {
@@ -303,16 +303,14 @@ static __global__ void gdn_step_state(const gdn_step_args args) {
         __syncthreads();
     }
     ggml_cuda_pdl_sync();
-    if (count <= 0) {
-        return;
-    }
 
+    // Sequences past the last repeat it and store nothing, so that the halves of a wider warp stay together.
     struct token {
         float4 q, k;
         float  v[rows], decay, beta;
     };
     const auto load_token = [&](const int s, const int i) {
-        const float * mixed = args.mixed + ((first + s)*args.n_tokens.z + i)*args.stride_mixed();
+        const float * mixed = args.mixed + (min(first + s, args.n_seqs - 1)*args.n_tokens.z + i)*args.stride_mixed();
 
         token t;
         t.q     = vec4_load(mixed + k_head*GDN_STEP_HEAD + 4*lane);
@@ -331,11 +329,8 @@ static __global__ void gdn_step_state(const gdn_step_args args) {
     for (int i = 0, snapshot = args.n_tokens.z - 1; snapshot >= 0; ++i, --snapshot) {
 #pragma unroll
         for (int s = 0; s < max_seqs; ++s) {
-            if (s >= count) {
-                break;
-            }
             const token t = next;
-            if (const bool more = s + 1 < max_seqs && s + 1 < count; more || snapshot > 0) {
+            if (const bool more = s + 1 < max_seqs; more || snapshot > 0) {
                 next = load_token(more ? s + 1 : 0, more ? i : i + 1);
             }
 
@@ -359,10 +354,10 @@ static __global__ void gdn_step_state(const gdn_step_args args) {
                 const float step = t.beta * (t.v[r] - t.decay*row_k[r]*k_scale) * k_scale;
 
                 state[s][r] = vec4_fma(t.k, vec4_of(step), vec4_mul(state[s][r], t.decay));
-                if (snapshot < args.n_snapshots) {
+                if (s < count && snapshot < args.n_snapshots) {
                     *(float4 *) (args.state.own(first + s, snapshot) + offset + r*GDN_STEP_HEAD) = state[s][r];
                 }
-                if (lane == r) {
+                if (s < count && lane == r) {
                     args.dst[((first + s)*args.n_tokens.z + i)*args.v_heads*GDN_STEP_HEAD + row + r] = (t.decay*row_q[r] + step*kq) * q_scale;
                 }
             }
