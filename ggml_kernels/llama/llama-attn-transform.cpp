@@ -155,7 +155,7 @@ llama_attn_transform::llama_attn_transform(llama_kv_cache & kv, const llama_attn
         kv(kv), settings(settings), n_ubatch(n_ubatch), valid(kv.get_size()/BLOCK*kv.get_n_stream()) {
     GGML_ASSERT(kv.get_size() % BLOCK == 0);
 
-    ggml_attn_params_init(&params, "sketch");
+    ggml_attn_params_init(&params, ggml_attn_version_for(GGML_ATTN_USE_DECODE));
 
     params.block = BLOCK;
 }

@@ -96,7 +96,7 @@ def assert_close(actual, wanted, tolerance=2e-5):
 
 
 def test_every_version_has_a_reference(real):
-    assert {"pool", "refine", "sketch"} <= set(real.versions) <= set(vars(reference))
+    assert {"pool", "refine", "sketch", "rotate"} <= set(real.versions) <= set(vars(reference))
 
 
 @pytest.mark.parametrize("seed", range(40))
@@ -147,6 +147,45 @@ def test_sketch(real, seed):
             options["block"] = pick(random, *(size for size in range(1, 17) if options["n_rows"] % size == 0))
     wanted = expected(reference.sketch, q, k, v, mask, **options)
     assert_close(real("sketch", q, k, v, mask, types=types, **options), wanted)
+
+
+def relative_error(actual, wanted):
+    return np.linalg.norm(actual - wanted) / np.linalg.norm(wanted)
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_rotate(real, seed):
+    random = np.random.default_rng(seed)
+    n, d, queries = pick(random, 105, 256), pick(random, 64, 128, 256), pick(random, 20, 70)
+    types, q, k, v, mask = masked_problem(random, n, d, queries)
+    q[:, :, -1] *= pick(random, 1, 64)
+    options = pick(random, {}, {"scale": 0.05})
+    wanted = expected(reference.rotate, q, k, v, mask, **options)
+    # A value that lies between two codes may fall either way. Rounding as such costs ten times this.
+    assert relative_error(real("rotate", q, k, v, mask, types=types, **options), wanted) < 5e-4
+
+
+@pytest.mark.parametrize(("size", "least", "most"), [(1, 0.003, 0.015), (15, 0, 1e-4)])
+def test_rotate_loses_little_and_nothing_where_the_logits_are_huge(real, size, least, most):
+    random = np.random.default_rng(0)
+    q, k, v = ((size * stored(random, "f32", 1, 1, 256, 128)).astype(np.float16).astype(np.float32) for _ in range(3))
+    assert least <= relative_error(real("rotate", q, k, v), expected(reference.exact, q, k, v)) < most
+
+
+def test_rotate_is_blind_to_what_the_keys_share_and_to_hidden_rows(real):
+    random = np.random.default_rng(0)
+    q, k, v = (stored(random, "f16", 1, 1, 256, 64).astype(np.float32) for _ in range(3))
+    mask = np.broadcast_to(np.where(np.arange(256) < 200, 0, -np.inf).astype(np.float16), (1, 1, 256, 256))
+    wanted = expected(reference.exact, q, k, v, mask)
+    k[..., 5] += 30
+    k[:, :, 200:] = v[:, :, 200:] = np.nan
+    assert 0.003 < relative_error(real("rotate", q, k, v, mask), wanted) < 0.015
+
+
+def test_rotate_names_a_head_size_that_it_cannot_take(real):
+    zeros = np.zeros((1, 1, 4, 96), np.float32)
+    with pytest.raises(GgmlError, match="power of two, not 96"):
+        real("rotate", zeros, zeros, zeros)
 
 
 @pytest.mark.parametrize("version", ["refine", "sketch"])

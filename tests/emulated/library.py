@@ -10,7 +10,8 @@ from harness.check import rows
 
 HERE, CUDA = Path(__file__).parent, paths.data("ggml_kernels") / "cuda"
 ROWS = [HERE / "rows.cpp", *(CUDA / f"rows/{group}-rows.cu" for group in rows.GROUPS)]
-ATTN = [HERE / "attn.cpp", CUDA / "attention/ladder/attn.cu"]
+ROTATE = CUDA / "attention/ladder/rotate/attn-rotate-sm90.cu"
+ATTN = [HERE / "attn.cpp", CUDA / "attention/ladder/attn.cu", ROTATE]
 PLAN = [HERE / "planned.cpp", CUDA / "plan/plan.cu", CUDA / "plan/graph-query.cu"]
 DECODE = [*PLAN, HERE / "decode.cpp", CUDA / "rows/fwht-rows.cu", *sorted(CUDA.glob("layer/[gpq]*.cu"))]
 MATVEC = [*DECODE, HERE / "matvec.cpp", *sorted(CUDA.glob("matmul/*.cu")), CUDA / "layer/moe.cu"]

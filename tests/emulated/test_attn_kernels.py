@@ -26,8 +26,19 @@ def run_cases(cpu_build, emulator, cases, **variables):
 @pytest.mark.parametrize(("params", "warp_size", "fewest"), [("", 32, 465), ("small=1", 64, 250)], ids=["32", "64"])
 def test_transformed_attention_agrees_with_the_cpu(cpu_build, tmp_path, params, warp_size, fewest):
     emulator = library.build(cpu_build, tmp_path, warp_size, library.ATTN)
-    count, stderr = run_cases(cpu_build, emulator, Selection("ATTN_SUMMARIZE,ATTN_TRANSFORM", params))
+    count, stderr = run_cases(
+        cpu_build, emulator, Selection("ATTN_SUMMARIZE,ATTN_TRANSFORM", f"^(?!version=rotate).*{params}")
+    )
     assert stderr.count("emulated\n") >= count >= fewest
+
+
+def test_rotated_attention_agrees_with_the_cpu(cpu_build, tmp_path):
+    emulator = library.build(cpu_build, tmp_path, 32, [library.HERE / "rotate.cpp", library.ROTATE], "EMULATED_SM90")
+    # The cases that all versions share have Q in F16 unless K is in F32.
+    count, stderr = run_cases(
+        cpu_build, emulator, Selection("ATTN_TRANSFORM", r"^version=rotate,type=(\w+,d=.*small=1|f32)")
+    )
+    assert stderr.count("emulated\n") == count >= 27
 
 
 @pytest.fixture(scope="module")

@@ -30,10 +30,18 @@ extern "C" {
         GGML_ATTN_SRC_V,
         GGML_ATTN_SRC_MASK,
         GGML_ATTN_SRC_SUMMARIES, // or sketches; NULL for summaries of one row
-        GGML_ATTN_SRC_ROWS,      // this and the following: ggml_attn_transform_listed only
-        GGML_ATTN_SRC_BLOCKS,
+        GGML_ATTN_SRC_ROWS,      // or kv_rows
+        GGML_ATTN_SRC_BLOCKS,    // this and the following: ggml_attn_transform_listed only
         GGML_ATTN_SRC_BUDGETS,
     };
+
+    enum ggml_attn_use {
+        GGML_ATTN_USE_DECODE, // one query over a long cache, with ggml_attn_transform_listed
+        GGML_ATTN_USE_PROMPT, // many queries, with ggml_attn_transform_rows
+    };
+
+    // the name of the best version for a use
+    GGML_API const char * ggml_attn_version_for(enum ggml_attn_use use);
 
     // the name and the number are NULL for an index outside the ladder
     GGML_API int          ggml_attn_version_count (void);
@@ -64,6 +72,24 @@ extern "C" {
             struct ggml_tensor            * k,
             struct ggml_tensor            * v,
             struct ggml_tensor            * mask,
+            const struct ggml_attn_params * params);
+
+    // the same two with the kv_rows of ggml_flash_attn_ext_rows, or NULL: mask column i of a slice is its row kv_rows[i]
+    GGML_API const char * ggml_attn_params_resolve_rows(
+            struct ggml_attn_params  * params,
+            const struct ggml_tensor * q,
+            const struct ggml_tensor * k,
+            const struct ggml_tensor * v,
+            const struct ggml_tensor * mask,
+            const struct ggml_tensor * kv_rows);
+
+    GGML_API struct ggml_tensor * ggml_attn_transform_rows(
+            struct ggml_context           * ctx,
+            struct ggml_tensor            * q,
+            struct ggml_tensor            * k,
+            struct ggml_tensor            * v,
+            struct ggml_tensor            * mask,
+            struct ggml_tensor            * kv_rows,
             const struct ggml_attn_params * params);
 
     // for each block of rows: the mean and the standard deviation of k, then the mean of v unless that is NULL

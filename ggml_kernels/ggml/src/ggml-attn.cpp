@@ -34,6 +34,10 @@ const char * ggml_attn_version_number(int version) {
     return ggml_attn_version_name(version) ? ladder[version].number : nullptr;
 }
 
+const char * ggml_attn_version_for(ggml_attn_use use) {
+    return use == GGML_ATTN_USE_PROMPT ? "rotate" : "sketch";
+}
+
 bool ggml_attn_params_init(ggml_attn_params * params, const char * name) {
     for (int i = 0; i < ggml_attn_version_count(); ++i) {
         if (strcmp(ladder[i].name, name) == 0) {
@@ -75,8 +79,12 @@ static bool same_rows(const ggml_tensor * k, const ggml_tensor * v) {
     return k->ne[1] == v->ne[1] && k->ne[2] == v->ne[2] && k->ne[3] == v->ne[3];
 }
 
-static const char * check_operands(
-        const ggml_attn_version & version, const ggml_tensor * q, const ggml_tensor * k, const ggml_tensor * v, const ggml_tensor * mask) {
+static bool is_list(const ggml_tensor * t, int64_t n_lists) {
+    return t->type == GGML_TYPE_I32 && ggml_is_contiguous(t) && ggml_nrows(t) == n_lists;
+}
+
+static const char * check_operands(const ggml_attn_version & version,
+        const ggml_tensor * q, const ggml_tensor * k, const ggml_tensor * v, const ggml_tensor * mask, const ggml_tensor * kv_rows) {
     for (const ggml_tensor * t : { q, k, v }) {
         const char * name = t == q ? "q" : t == k ? "k" : "v";
 
@@ -102,7 +110,13 @@ static const char * check_operands(
     if (mask && !(version.traits & GGML_ATTN_MASK)) {
         return message("%s takes no mask", version.name);
     }
-    if (mask && (mask->type != GGML_TYPE_F16 || !ggml_is_contiguous(mask) || mask->ne[0] != k->ne[1] ||
+    if (kv_rows && !(version.traits & GGML_ATTN_ROTATES)) {
+        return message("%s takes no kv_rows", version.name);
+    }
+    if (kv_rows && (!mask || k->ne[3] != 1 || !is_list(kv_rows, q->ne[3]))) {
+        return "kv_rows must be contiguous i32 of the shape [any, batches of q], and needs a mask and one batch of k";
+    }
+    if (mask && (mask->type != GGML_TYPE_F16 || !ggml_is_contiguous(mask) || mask->ne[0] != (kv_rows ? kv_rows->ne[0] : k->ne[1]) ||
                  mask->ne[1] < q->ne[1] || mask->ne[2] != 1 || (mask->ne[3] != 1 && mask->ne[3] != q->ne[3]))) {
         return "the mask must be contiguous f16 of the shape [rows of k, queries, 1, batches of q or 1]";
     }
@@ -110,19 +124,26 @@ static const char * check_operands(
 }
 
 // n is what n' has to divide
-static const char * resolve(
-        ggml_attn_params & p, int64_t n, const ggml_tensor * q, const ggml_tensor * k, const ggml_tensor * v, const ggml_tensor * mask) {
+static const char * resolve(ggml_attn_params & p, int64_t n,
+        const ggml_tensor * q, const ggml_tensor * k, const ggml_tensor * v, const ggml_tensor * mask, const ggml_tensor * kv_rows) {
     if (!ggml_attn_version_name(p.version)) {
         return message("the ladder has no version %d; use ggml_attn_params_init", p.version);
     }
 
     const ggml_attn_version & version = ladder[p.version];
 
-    if (const char * error = check_operands(version, q, k, v, mask)) {
+    if (const char * error = check_operands(version, q, k, v, mask, kv_rows)) {
         return error;
     }
 
     const int64_t d = k->ne[0];
+
+    if (version.traits & GGML_ATTN_ROTATES) {
+        if (d & (d - 1)) {
+            return message("%s needs a head size that is a power of two, not %" PRId64, version.name, d);
+        }
+        p.n_rows = p.n_channels = 0;
+    }
 
     p.n_rows     = p.n_rows     ? p.n_rows     : n/std::gcd(n, version.row_ratio);
     p.n_channels = p.n_channels ? p.n_channels : d/std::gcd(d, version.channel_ratio);
@@ -172,13 +193,18 @@ static const char * resolve(
 
 const char * ggml_attn_params_resolve(
         ggml_attn_params * params, const ggml_tensor * q, const ggml_tensor * k, const ggml_tensor * v, const ggml_tensor * mask) {
-    return resolve(*params, k->ne[1], q, k, v, mask);
+    return ggml_attn_params_resolve_rows(params, q, k, v, mask, nullptr);
+}
+
+const char * ggml_attn_params_resolve_rows(ggml_attn_params * params,
+        const ggml_tensor * q, const ggml_tensor * k, const ggml_tensor * v, const ggml_tensor * mask, const ggml_tensor * kv_rows) {
+    return resolve(*params, k->ne[1], q, k, v, mask, kv_rows);
 }
 
 // fills in the defaults of p
-static ggml_tensor * new_transform(
-        ggml_context * ctx, ggml_attn_params & p, int64_t n, ggml_tensor * q, ggml_tensor * k, ggml_tensor * v, ggml_tensor * mask) {
-    if (const char * error = resolve(p, n, q, k, v, mask)) {
+static ggml_tensor * new_transform(ggml_context * ctx, ggml_attn_params & p, int64_t n,
+        ggml_tensor * q, ggml_tensor * k, ggml_tensor * v, ggml_tensor * mask, ggml_tensor * kv_rows) {
+    if (const char * error = resolve(p, n, q, k, v, mask, kv_rows)) {
         GGML_ABORT("transformed attention: %s", error);
     }
 
@@ -191,15 +217,21 @@ static ggml_tensor * new_transform(
     result->src[GGML_ATTN_SRC_K]    = k;
     result->src[GGML_ATTN_SRC_V]    = v;
     result->src[GGML_ATTN_SRC_MASK] = mask;
+    result->src[GGML_ATTN_SRC_ROWS] = kv_rows;
 
     return result;
 }
 
 ggml_tensor * ggml_attn_transform(
         ggml_context * ctx, ggml_tensor * q, ggml_tensor * k, ggml_tensor * v, ggml_tensor * mask, const ggml_attn_params * params) {
+    return ggml_attn_transform_rows(ctx, q, k, v, mask, nullptr, params);
+}
+
+ggml_tensor * ggml_attn_transform_rows(ggml_context * ctx,
+        ggml_tensor * q, ggml_tensor * k, ggml_tensor * v, ggml_tensor * mask, ggml_tensor * kv_rows, const ggml_attn_params * params) {
     ggml_attn_params p = *params;
 
-    ggml_tensor * result = new_transform(ctx, p, k->ne[1], q, k, v, mask);
+    ggml_tensor * result = new_transform(ctx, p, k->ne[1], q, k, v, mask, kv_rows);
 
     if (ladder[p.version].traits & GGML_ATTN_SKETCHES) {
         result->src[GGML_ATTN_SRC_SUMMARIES] = ggml_attn_sketch(ctx, k, p.block);
@@ -224,10 +256,6 @@ static void check_summaries(const ggml_tensor * summaries, const ggml_tensor * k
     GGML_ASSERT(summaries->ne[2] == k->ne[2] && summaries->ne[3] == k->ne[3]);
 }
 
-static bool is_list(const ggml_tensor * t, int64_t n_lists) {
-    return t->type == GGML_TYPE_I32 && ggml_is_contiguous(t) && ggml_nrows(t) == n_lists;
-}
-
 ggml_tensor * ggml_attn_transform_listed(
         ggml_context * ctx, ggml_tensor * q, ggml_tensor * k, ggml_tensor * v, ggml_tensor * summaries,
         ggml_tensor * rows, ggml_tensor * blocks, ggml_tensor * budgets, const ggml_attn_params * params) {
@@ -240,7 +268,7 @@ ggml_tensor * ggml_attn_transform_listed(
 
     ggml_attn_params p = *params;
 
-    ggml_tensor * result = new_transform(ctx, p, p.n_rows, q, k, v, nullptr);
+    ggml_tensor * result = new_transform(ctx, p, p.n_rows, q, k, v, nullptr, nullptr);
 
     GGML_ASSERT(ladder[p.version].traits & GGML_ATTN_BLOCKS);
     GGML_ASSERT(is_float(summaries) == !(ladder[p.version].traits & GGML_ATTN_SKETCHES));

@@ -9,6 +9,7 @@
 struct attn_op {
     bool (*supported)(const ggml_tensor * dst);
     void (*compute)  (ggml_backend_cuda_context & ctx, ggml_tensor * dst);
+    bool (*runs_on)  (int device) = nullptr; // or on all
 };
 
 static ggml_attn_params attn_params(const ggml_tensor * dst) {

@@ -2,14 +2,17 @@
 
 #include "pool/attn-pool.cuh"
 #include "refine/attn-refine.cuh"
+#include "rotate/attn-rotate.cuh"
 #include "sketch/attn-sketch.cuh"
 #include "attn-summarize.cuh"
+#include "ggml-cuda/device/sm90.cuh"
 
 // The versions of the ladder that have kernels. Any other is unsupported.
 static const std::pair<const char *, attn_op> attn_versions[] = {
     {"pool",   {attn_pool_supported,     attn_pool_cuda}},
     {"refine", {attn_in_place_supported, attn_refine_cuda}},
     {"sketch", {attn_in_place_supported, attn_sketch_cuda}},
+    {"rotate", {attn_rotate_supported,   attn_rotate_cuda, ggml_cuda_sm90_available}},
 };
 
 static attn_op attn_op_of(const ggml_tensor * dst) {
@@ -29,9 +32,10 @@ static bool attn_is_countable(const ggml_tensor * t) {
     return !t || (t->ne[0] <= INT_MAX/2 && t->ne[1] <= INT_MAX/2 && t->ne[2]*t->ne[3] <= INT_MAX/2);
 }
 
-bool ggml_cuda_attn_supported(const ggml_tensor * dst) {
+bool ggml_cuda_attn_supported(const int device, const ggml_tensor * dst) {
     const attn_op op = attn_op_of(dst);
-    return op.supported && ggml_nrows(dst) <= INT_MAX/2 && std::all_of(dst->src, dst->src + GGML_MAX_SRC, attn_is_countable) && op.supported(dst);
+    return op.supported && (!op.runs_on || op.runs_on(device)) &&
+           ggml_nrows(dst) <= INT_MAX/2 && std::all_of(dst->src, dst->src + GGML_MAX_SRC, attn_is_countable) && op.supported(dst);
 }
 
 void ggml_cuda_attn(ggml_backend_cuda_context & ctx, ggml_tensor * dst) {

@@ -1,0 +1,83 @@
+#pragma once
+
+// The engine whose logits are products of 8-bit codes. V and the weights are those of the exact one.
+
+#include "attn-codes.cuh"
+#include "ggml-cuda/device/wgmma-int8.cuh"
+
+#ifdef SM90_AVAILABLE
+
+template <int d>
+struct attn_int8 : prompt_values<attn_codes_shape<d>> {
+    using shape = attn_codes_shape<d>;
+
+    using shape::n;
+
+    struct loader {
+        prompt_loader<shape> values;
+        int                  index;
+
+        __device__ __forceinline__ loader(const prompt_args & args, const prompt_work & work, const prompt_tile tile) :
+            values(args, work, tile), index(tile.index) {}
+
+        __device__ __forceinline__ void load(const prompt_args & args, const attn_codes & codes, const prompt_work & work, const bool is_v,
+                char * shared, const int stage, ggml_cuda_mbarrier & filled) const {
+            if (is_v) {
+                values.load(args, codes.maps, work, is_v, shared, stage, filled);
+            } else if (threadIdx.x % WARP_SIZE == 0) {
+                const size_t tile = codes.head(args, work.slice, work.head_kv)*args.tiles.cache_tiles + index;
+
+                filled.arrive_expecting(shape::k_bytes);
+                filled.copy(shared + stage*shape::k_stride, codes.k + tile*shape::k_bytes, shape::k_bytes);
+            }
+        }
+    };
+
+    const float4 * steps;
+
+    uint32_t q[d/32][4];
+    float    scales[2];
+    int      products[n/2];
+
+    __device__ __forceinline__ attn_int8(const prompt_args & args, const attn_codes & codes, const prompt_work & work, char * shared, int /*self*/) :
+            prompt_values<shape>(shared), steps((const float4 *) (shared + shape::steps_offset) + threadIdx.x % 4) {
+#pragma unroll
+        for (int r = 0; r < 2; ++r) {
+            const size_t index = codes.head(args, work.slice, work.head_kv)*args.tiles.query_tiles*PROMPT_QUERIES + prompt_query::index(work, r);
+
+            scales[r] = args.scale*codes.q_steps[index];
+#pragma unroll
+            for (int i = 0; i < d/16; ++i) {
+                q[i/2][i % 2*2 + r] = ((const uint32_t *) (codes.q + index*d))[4*i + threadIdx.x % 4];
+            }
+        }
+    }
+
+    __device__ __forceinline__ void multiply_k(float (&)[n/2], const int stage) {
+        const uint64_t k = this->tiles.at(stage*shape::k_stride);
+
+        ggml_cuda_wgmma_int8<false>(products, q[0], k);
+#pragma unroll
+        for (int i = 1; i < d/32; ++i) {
+            ggml_cuda_wgmma_int8<true>(products, q[i], k + ggml_cuda_wgmma_offset(i/4*shape::panel_bytes + i % 4*32));
+        }
+    }
+
+    __device__ __forceinline__ void finish_k(float (&s)[n/2], const int stage) {
+        ggml_cuda_wgmma_settle(products);
+#pragma unroll
+        for (int j = 0; j < n/16; ++j) {
+            const float4 four      = steps[stage*(shape::k_stride/sizeof(float4)) + 4*j];
+            const float  columns[] = {four.x, four.y, four.z, four.w};
+#pragma unroll
+            for (int i = 0; i < 8; ++i) {
+                s[8*j + i] = products[8*j + i]*columns[i/4*2 + i % 2];
+            }
+        }
+        ggml_cuda_syncwarp(); // since one lane frees the stage for all
+    }
+
+    __device__ __forceinline__ float2 scale(const prompt_args &) const { return make_float2(scales[0], scales[1]); }
+};
+
+#endif // SM90_AVAILABLE

@@ -1,0 +1,89 @@
+#include "attn-rotate.cuh"
+
+#include "attn-int8.cuh"
+#include "attn-round.cuh"
+#include "ggml-attn.h"
+#include "ggml-cuda/attention/prompt/prompt-expand.cuh"
+#include "ggml-cuda/attention/prompt/prompt-launch.cuh"
+
+// A tile of queries whose logits would be too coarse in 8 bits takes the exact engine.
+template <int d>
+__launch_bounds__(PROMPT_THREADS, 1)
+static __global__ void attn_rotate(const GGML_CUDA_GRID_CONSTANT prompt_args args, const GGML_CUDA_GRID_CONSTANT attn_codes codes) {
+#ifdef SM90_AVAILABLE
+    const prompt_work work(args);
+    const size_t      head = codes.head(args, work.slice, work.head_kv);
+
+    ggml_cuda_pdl_sync();
+
+    const float q_step = codes.q_largest[head*args.tiles.query_tiles + work.first_query/PROMPT_QUERIES];
+
+    float k_step = 0.0f;
+    for (int i = threadIdx.x % WARP_SIZE; i < codes.k_blocks; i += WARP_SIZE) {
+        k_step = fmaxf(k_step, codes.k_largest[head*codes.k_blocks + i]);
+    }
+    if (ggml_cuda_any(args.scale*sqrtf(d)*q_step*k_step > GGML_ATTN_ROTATE_BOUND)) {
+        prompt_block<prompt_f16<d>>(args, codes.maps);
+    } else {
+        prompt_block<attn_int8<d>>(args, codes);
+    }
+#else
+    GGML_UNUSED_VARS(args, codes);
+    NO_DEVICE_CODE;
+#endif // SM90_AVAILABLE
+}
+
+static prompt_args attn_rotate_args(const ggml_tensor * dst) {
+    ggml_attn_params params;
+    memcpy(&params, dst->op_params, sizeof(params));
+
+    prompt_args args = prompt_args::of(dst);
+    args.scale = params.scale;
+    return args;
+}
+
+template <int d>
+static void attn_rotate_launch(ggml_backend_cuda_context & ctx, prompt_args args) {
+    using shape = attn_codes_shape<d>;
+
+    ggml_cuda_pool_alloc<char> copy(ctx.pool());
+    if (args.k.type != GGML_TYPE_F16) {
+        copy.alloc(prompt_expanded_bytes(args));
+        args = prompt_expanded<d>(args, copy.get(), ctx.stream());
+    }
+
+    const prompt_launcher<shape> launcher(ctx, args);
+    const prompt_tiles &         tiles = launcher.args.tiles;
+
+    const int heads    = args.n_slices*args.n_head_kv;
+    const int k_blocks = std::clamp(ATTN_ROUND_SM_BLOCKS*attn_device(ctx).nsm/heads, 1, tiles.cache_tiles*shape::n/ATTN_ROUND_ROWS);
+
+    const size_t query_tiles = (size_t) heads*tiles.query_tiles;
+
+    ggml_cuda_pool_alloc<char>  q    (ctx.pool(), query_tiles*PROMPT_QUERIES*d);
+    ggml_cuda_pool_alloc<char>  k    (ctx.pool(), (size_t) heads*tiles.cache_tiles*shape::k_bytes);
+    ggml_cuda_pool_alloc<float> steps(ctx.pool(), query_tiles*(PROMPT_QUERIES + 1) + heads*k_blocks);
+
+    launcher.classify();
+
+    attn_codes codes = {};
+
+    codes.q         = q.get();
+    codes.q_steps   = steps.get();
+    codes.q_largest = codes.q_steps + query_tiles*PROMPT_QUERIES;
+    codes.k         = k.get();
+    codes.k_largest = codes.q_largest + query_tiles;
+    codes.k_blocks  = k_blocks;
+    codes.maps      = prompt_maps::of(args, shape::n);
+
+    launcher.launch(attn_round<d>, dim3(k_blocks + tiles.query_tiles, heads), ATTN_ROUND_THREADS, 0, codes);
+    launcher.attend(attn_rotate<d>, codes);
+}
+
+bool attn_rotate_supported(const ggml_tensor * dst) {
+    return prompt_covers(dst) && attn_rotate_args(dst).scale > 0.0f && dst->src[1]->ne[2]*dst->ne[3] <= UINT16_MAX;
+}
+
+void attn_rotate_cuda(ggml_backend_cuda_context & ctx, ggml_tensor * dst) {
+    prompt_with_head_size(dst->ne[0], [&](auto d) { attn_rotate_launch<decltype(d)::value>(ctx, attn_rotate_args(dst)); });
+}
