@@ -24,6 +24,14 @@ class Problems:
     inputs: list[str] | None
     queries: int | None
     trials: int | None
+    heads: str | None = None
+    causal: bool = False
+
+    def layouts(self, extent: config.Extent) -> list[config.Layout]:
+        shapes = list(map(evaluate.parse_shape, self.shapes)) if self.shapes else extent.shapes
+        heads, kv_heads = evaluate.parse_heads("1" if self.heads is None else self.heads)
+        own = [config.Layout(shape, heads, kv_heads, self.causal, self.queries) for shape in shapes]
+        return own if self.shapes or self.queries or self.heads or self.causal else own + extent.prompts
 
 
 @dataclass(frozen=True)
@@ -41,9 +49,8 @@ def run_evaluation(chosen: Problems, *, cpu: bool, full: bool, output: Path | No
     data = config.evaluation()
     precheck = not full and (cpu or gpu.detect() is None)
     extent = data.precheck if precheck else data
-    shapes = list(map(evaluate.parse_shape, chosen.shapes)) if chosen.shapes else extent.shapes
     trials = chosen.trials or extent.trials
-    jobs = evaluate.plan(shapes, chosen.types or data.types, chosen.inputs or data.inputs, trials, chosen.queries)
+    jobs = evaluate.plan(chosen.layouts(extent), chosen.types or data.types, chosen.inputs or data.inputs, trials)
     evaluate.validate(data.setting)
     if resume and not output:
         raise UserError("--resume needs the result to add to. Name it with -o.")

@@ -40,9 +40,23 @@ class Requirement:
 
 
 @dataclass(frozen=True)
+class Layout:
+    """The heads of a problem, whether a causal mask hides later rows, and how many rows have queries if not all."""
+
+    shape: Shape
+    heads: int = 1
+    kv_heads: int = 1
+    causal: bool = False
+    queries: int | None = None
+
+
+@dataclass(frozen=True)
 class Extent:
+    """The `shapes` have one head and no mask. The `prompts` are as a model has them."""
+
     trials: int
     shapes: list[Shape]
+    prompts: list[Layout]
 
     def __post_init__(self) -> None:
         if self.trials < 1 or not self.shapes:

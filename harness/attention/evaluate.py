@@ -1,6 +1,8 @@
 """`harness eval`: which problems to run, running them, and whether the result is acceptable."""
 
+import importlib.util
 import json
+import os
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, replace
@@ -10,9 +12,9 @@ from pathlib import Path
 
 from harness import process
 from harness.attention import inputs, op
-from harness.attention.config import Evaluation, Setting
+from harness.attention.config import Evaluation, Layout, Setting
 from harness.attention.inputs import Capture
-from harness.attention.result import EXACT, FORMAT, KIND, Problem, Result, Row, Shape
+from harness.attention.result import EXACT, FORMAT, KIND, TORCH, Problem, Result, Row, Shape
 from harness.attention.worker import Request
 from harness.build.builds import Build
 from harness.console import note
@@ -23,6 +25,8 @@ from harness.records import structure
 
 MAX_VALUES = 1 << 28
 MAX_SCORES = 1 << 36
+
+_TORCH_WORKER = "harness.attention.torch_worker"
 
 # One thread, so that the processor time of a run on the CPU is its latency on an idle core.
 _ONE_THREAD = {"OMP_THREAD_LIMIT": "1", "OPENBLAS_NUM_THREADS": "1"}
@@ -45,21 +49,34 @@ def parse_shape(text: str) -> Shape:
     return Shape(*map(int, sizes))
 
 
-def plan(
-    shapes: Sequence[Shape], types: Sequence[str], names: Sequence[str], trials: int, queries: int | None
-) -> list[Job]:
-    """One job for each shape, input and type. A capture joins the shapes that it fits."""
-    for shape in shapes:
-        for letter, size, reduced in (("n", shape.n, shape.n2), ("d", shape.d, shape.d2)):
-            if reduced is not None and (reduced < 1 or size % reduced):
-                raise UserError(f"in the shape {shape}, {letter}' = {reduced} does not divide {letter} = {size}.")
-        if shape.n * shape.d > MAX_VALUES or (queries or shape.n) * shape.n > MAX_SCORES:
-            raise UserError(
-                f"the shape {shape} is past the limits: n x d may be {MAX_VALUES:,}, and queries x n {MAX_SCORES:,}. "
-                "Pass a smaller one, or fewer --queries."
-            )
-        if queries and queries > shape.n:
-            raise UserError(f"the shape {shape} has fewer rows than {queries} queries. Pass a smaller --queries.")
+def parse_heads(text: str) -> tuple[int, int]:
+    if not (found := re.fullmatch("([1-9][0-9]{0,3})(?:/([1-9][0-9]{0,3}))?", text)):
+        raise UserError(f"{text!r} is no count of heads. Give those of Q and of K and V, such as 32/8.")
+    return int(found[1]), int(found[2] or found[1])
+
+
+def _require_fit(layout: Layout) -> None:
+    shape, queries = layout.shape, layout.queries or layout.shape.n
+    for letter, size, reduced in (("n", shape.n, shape.n2), ("d", shape.d, shape.d2)):
+        if reduced is not None and (reduced < 1 or size % reduced):
+            raise UserError(f"in the shape {shape}, {letter}' = {reduced} does not divide {letter} = {size}.")
+    if not 1 <= layout.kv_heads <= layout.heads or layout.heads % layout.kv_heads:
+        raise UserError(f"{layout.kv_heads} heads of K and V cannot serve {layout.heads} of Q. Give a divisor.")
+    values = shape.d * max(layout.kv_heads * shape.n, layout.heads * queries)
+    if max(values, layout.causal * queries * shape.n) > MAX_VALUES or layout.heads * queries * shape.n > MAX_SCORES:
+        raise UserError(
+            f"the shape {shape} is past the limits: an operand or a mask may have {MAX_VALUES:,} values, "
+            f"and heads x queries x n be {MAX_SCORES:,}. Pass a smaller one, or fewer --queries."
+        )
+    if queries > shape.n:
+        raise UserError(f"the shape {shape} has fewer rows than {queries} queries. Pass a smaller --queries.")
+
+
+def plan(layouts: Sequence[Layout], types: Sequence[str], names: Sequence[str], trials: int) -> list[Job]:
+    """One job for each layout, input and type. A capture joins those of one head that it fits, and adds its mask."""
+    for layout in layouts:
+        _require_fit(layout)
+    shapes = [layout.shape for layout in layouts if layout.heads == 1]
     if unknown := set(types) - inputs.TYPES.keys():
         raise UserError(f"unknown type {min(unknown)!r}. The types are: {', '.join(inputs.TYPES)}.")
     names = list(dict.fromkeys(names))
@@ -68,13 +85,17 @@ def plan(
         raise UserError("two inputs have the same name, which is all that a result keeps of them. Rename one file.")
 
     jobs = []
-    for shape, name, type in product(dict.fromkeys(shapes), names, dict.fromkeys(types)):
-        problem = Problem(shape, queries or shape.n, type, Path(name).name)
+    for layout, name, type in product(layouts, names, types):
+        shape, queries = layout.shape, layout.queries or layout.shape.n
+        problem = Problem(shape, queries, type, Path(name).name, layout.heads, layout.kv_heads, layout.causal)
         if name not in captures:
             jobs.append(Job(problem, trials))
-        elif (capture := captures[name]).fits(shape):
-            jobs.append(Job(problem, min(trials, len(capture.heads)), Path(name), capture.source))
-    return jobs
+        elif layout.heads == 1 and (capture := captures[name]).fits(shape):
+            jobs += [
+                Job(replace(problem, masked=masked), min(trials, len(capture.heads)), Path(name), capture.source)
+                for masked in (layout.causal, layout.causal or capture.spans is not None)
+            ]
+    return list(dict.fromkeys(jobs))
 
 
 def _capture(name: str, shapes: Sequence[Shape]) -> Capture:
@@ -84,7 +105,7 @@ def _capture(name: str, shapes: Sequence[Shape]) -> Capture:
     capture = Capture.load(Path(name))
     if not any(map(capture.fits, shapes)):
         n, d = capture.heads.shape[2:]
-        raise UserError(f"{name} has {n} rows of {d} channels, and fits none of the shapes. Pass --shape {n},{d}.")
+        raise UserError(f"{name} has {n} rows of {d} channels, and fits no shape of one head. Pass --shape {n},{d}.")
     return capture
 
 
@@ -127,7 +148,22 @@ def _rows(build: Build, job: Job, settings: list[Setting]) -> list[Row]:
     completed = process.run(workers.command(Request.__module__), env=env, input=json.dumps(asdict(request)))
     if completed.returncode != 0:
         raise CheckFailed(f"{job.problem}: {process.describe_failure(completed)}")
-    return [structure(Row, json.loads(line)) for line in completed.stdout.splitlines() if line.startswith("{")]
+    return _parse(completed.stdout) + (_torch_rows(build, request) if build.cuda else [])
+
+
+def _torch_rows(build: Build, request: Request) -> list[Row]:
+    """PyTorch brings its own CUDA libraries, so it has a process of its own."""
+    if not importlib.util.find_spec("torch"):
+        return []
+    env = os.environ | build.card | workers.python_path()
+    completed = process.run(workers.command(_TORCH_WORKER), env=env, input=json.dumps(asdict(request)))
+    if completed.returncode != 0:
+        return [Row(request.problem, TORCH, TORCH, declined=process.describe_failure(completed).splitlines()[-1])]
+    return _parse(completed.stdout)
+
+
+def _parse(output: str) -> list[Row]:
+    return [structure(Row, json.loads(line)) for line in output.splitlines() if line.startswith("{")]
 
 
 def failures(result: Result, config: Evaluation) -> Iterator[str]:
@@ -137,12 +173,13 @@ def failures(result: Result, config: Evaluation) -> Iterator[str]:
     for problem, rows in result.rankings():
         passing = {row.version for row in rows if result.passes(row)}
         if EXACT not in passing:
-            yield f"{problem}: upstream's flash attention differs from NumPy, so the other errors mean nothing"
-        if not any(row.trials for row in rows if row.version != EXACT):
+            yield f"{problem}: flash attention differs from NumPy, so the other errors mean nothing"
+        if not any(row.trials for row in rows if not row.is_exact):
             yield f"{problem}: no setting ran ({rows[-1].declined})"
         for row in rows:
             if any(trial.error is None for trial in row.trials):
                 yield f"{row.name}: the output is not finite"
         for needed in config.must_pass:
-            if (needed.shape, needed.inputs) == (problem.shape, problem.inputs) and needed.version not in passing:
+            applies = (needed.shape, needed.inputs) == (problem.shape, problem.inputs) and not problem.masked
+            if applies and problem.heads == 1 and needed.version not in passing:
                 yield f"{problem}: no setting of {needed.version} reaches an accuracy of {result.threshold:g}"

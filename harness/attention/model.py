@@ -98,15 +98,16 @@ class Model:
             raise UserError(
                 f"{self.path} has no layer of flash attention with equal K and V heads. Name another model."
             )
-        layers = np.split(values, 3 * count * np.cumsum(sizes[:-1], dtype=int))
-        heads = np.stack([layer.reshape(3, count, -1) for layer in layers if layer.size == layers[0].size])
+        layers = np.split(values, count * np.cumsum([3 * size + 2 for size in sizes[:-1]], dtype=int))
         # Trials take the heads in order, so any few of them should come from all over the model.
-        return Capture(np.random.default_rng(0).permutation(heads), source)
+        kept = np.random.default_rng(0).permutation([layer for layer in layers if layer.size == layers[0].size])
+        heads, spans = np.split(kept, [3 * count * sizes[0]], axis=1)
+        return Capture(heads.reshape(len(kept), 3, count, -1), source, spans.reshape(-1, count, 2).astype(np.int32))
 
     def state_path(self, prefix: Sequence[int], cache: str = "f16") -> Path:
-        """Where the KV cache of a prefix is kept. Prefill is exact, so it serves every budget."""
-        key = [self.sha256, self.build.info["upstream"], arms.device(self.build), cache, list(prefix)]
-        return paths.home() / "states" / hashlib.sha256(json.dumps(key).encode()).hexdigest()[:32]
+        """Where the KV cache of a prefix is kept. Prefill is exact, so it serves every budget of one build."""
+        key = [self.sha256, self.build.info, arms.device(self.build), cache, list(prefix)]
+        return paths.home() / "states" / hashlib.sha256(json.dumps(key, sort_keys=True).encode()).hexdigest()[:32]
 
     def decode(self, prefix: list[int], steps: list[int], budget: str | None, cache: str = "f16") -> Decoded:
         """One decode step a token. `budget` is as for --attn-transform, and None is exact attention."""

@@ -1,4 +1,4 @@
-"""The ladder's op and upstream's flash attention, as nodes of a graph that is built through ctypes."""
+"""The ladder's op and ggml's flash attention, as nodes of a graph that is built through ctypes."""
 
 import ctypes
 import math
@@ -33,9 +33,9 @@ def versions(backend: Backend) -> list[str]:
     return [backend.invoke("attn_version_name", index, returns=c_char_p).decode() for index in range(count)]
 
 
-def exact(backend: Backend, graph: Graph, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+def exact(backend: Backend, graph: Graph, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:
     """Flash attention, accumulated in F32 as llama.cpp asks for it."""
-    node = graph.call("flash_attn_ext", q, k, v, None, 1 / math.sqrt(q.shape[0]), 0.0, 0.0)
+    node = graph.call("flash_attn_ext", q, k, v, mask, 1 / math.sqrt(q.shape[0]), 0.0, 0.0)
     backend.invoke("prec_set_acc", node, _PREC_F32)
     return node
 

@@ -1,9 +1,9 @@
 """The result file of `harness eval`: every trial of every setting, failures included.
 
 A trial's error e is the Frobenius norm of its difference from `exact` over that of `exact`, which is itself held to
-NumPy. Trial i draws its inputs with the seed i. On a GPU its time is the median of replays, summaries included, and its
-memory all that the run took on the device. On the CPU they are one thread's processor time, and the operands and the
-result.
+NumPy, as `torch` is. Trial i draws its inputs with the seed i. On a GPU its time is the median of replays,
+preparation included, and its memory all that the run took on the device. On the CPU they are one thread's processor
+time, and the operands and the result.
 """
 
 import math
@@ -16,9 +16,12 @@ from harness.execute.conditions import Conditions
 from harness.result_file import read, require_measurements, write
 
 KIND = "attention-eval"
-FORMAT = 1
+FORMAT = 2
+"""Format 1 has no heads and no masks, and its problems take the defaults."""
 EXACT = "exact"
-"""The name of the row, and of the version, that is upstream's flash attention."""
+"""The name of the row, and of the version, that is ggml's flash attention with the patches."""
+TORCH = "torch"
+"""The same for PyTorch's exact attention."""
 
 
 @dataclass(frozen=True)
@@ -36,16 +39,23 @@ class Shape:
 
 @dataclass(frozen=True)
 class Problem:
-    """What the settings of one ranking are given. `inputs` names a distribution or a capture."""
+    """What the settings of one ranking are given. `inputs` names a distribution or a capture.
+
+    The mask is a capture's own, or else causal.
+    """
 
     shape: Shape
     queries: int
     type: str
     inputs: str
+    heads: int = 1
+    kv_heads: int = 1
+    masked: bool = False
 
     def __str__(self) -> str:
         queries = "" if self.queries == self.shape.n else f", {self.queries} of the queries"
-        return f"{self.shape} {self.type} {self.inputs}{queries}"
+        heads = f", {self.heads}/{self.kv_heads} heads" if self.heads > 1 else ""
+        return f"{self.shape} {self.type} {self.inputs}{queries}{heads}{', masked' if self.masked else ''}"
 
 
 @dataclass(frozen=True)
@@ -94,6 +104,15 @@ class Row:
         return statistics.fmean(trial.accuracy for trial in self.trials) if self.trials else 0.0
 
     @property
+    def is_exact(self) -> bool:
+        return self.version in (EXACT, TORCH)
+
+    @property
+    def ns(self) -> float:
+        """The median over the trials."""
+        return statistics.median(trial.ns for trial in self.trials)
+
+    @property
     def score(self) -> float:
         """The sum over the trials."""
         return sum(trial.score for trial in self.trials)
@@ -121,6 +140,18 @@ class Result:
             (problem, sorted(rows, key=lambda row: (not self.passes(row), not row.trials, -row.score)))
             for problem, rows in groupby(self.rows, lambda row: row.problem)
         ]
+
+    def speedups(self) -> dict[str, list[float]]:
+        """For each setting that passes on every problem, its speed over that of the fastest exact row on each."""
+        rankings = self.rankings()
+        found: dict[str, list[float]] = {}
+        for _, rows in rankings:
+            passing = list(filter(self.passes, rows))
+            exact = [row.ns for row in passing if row.is_exact]
+            for row in passing:
+                if exact and not row.is_exact:
+                    found.setdefault(row.setting, []).append(min(exact) / row.ns)
+        return {setting: ratios for setting, ratios in found.items() if len(ratios) == len(rankings)}
 
     def save(self, path: Path) -> None:
         write(path, asdict(self))

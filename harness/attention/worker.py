@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
-from harness.attention import inputs, op, reference
+from harness.attention import inputs, op
 from harness.attention.config import Setting
 from harness.attention.reference import Array
 from harness.attention.result import EXACT, Problem, Row, Trial
@@ -52,32 +52,36 @@ class Measurement:
     options: dict[str, float]
 
 
-def measure(device: Device, setting: Setting, problem: Problem, values: tuple[Array, ...], *, gpu: bool) -> Measurement:
+def measure(device: Device, setting: Setting, problem: Problem, drawn: inputs.Operands, *, gpu: bool) -> Measurement:
     """On a GPU, replays are timed and the memory is all that the device gave. On the CPU, the one run is timed."""
     device.restart()
     free = device.free_memory()
     with device.graph() as graph:
         # Upstream's flash attention takes Q in F32 alone.
-        types = ("f32", problem.type, problem.type)
-        q, k, v = (graph.tensor(type, array.shape[::-1]) for type, array in zip(types, values, strict=True))
+        q = graph.tensor("f32", drawn.q.shape[::-1])
+        k, v = (graph.tensor(problem.type, array.shape[::-1]) for array in (drawn.k, drawn.v))
+        mask = None if drawn.mask is None else graph.tensor("f16", drawn.mask.shape[::-1])
         options: dict[str, float] = {}
         if setting.version == EXACT:
-            node = op.exact(device, graph, q, k, v)
+            node = op.exact(device, graph, q, k, v, mask)
         else:
             reduced = {"n_rows": problem.shape.n2 or 0, "n_channels": problem.shape.d2 or 0}
-            node, options = op.transformed(device, graph, setting.version, (q, k, v, None), reduced | setting.options)
+            node, options = op.transformed(device, graph, setting.version, (q, k, v, mask), reduced | setting.options)
         graph.allocate([node])
-        for tensor, array in zip((q, k, v), values, strict=True):
-            graph.write(tensor, array)
+        memory = node.nbytes
+        for tensor, array in ((q, drawn.q), (k, drawn.k), (v, drawn.v), (mask, drawn.mask)):
+            if tensor and array is not None:
+                graph.write(tensor, array)
+                memory += tensor.nbytes
 
         start = time.process_time_ns()
         graph.run()
         ns = float(time.process_time_ns() - start)
-        memory = q.nbytes + k.nbytes + v.nbytes + node.nbytes
         if gpu:
             memory = max(memory, free - device.free_memory())
             ns = statistics.median(timing.time_replays(graph.run, 1))
-        return Measurement(graph.read(node).reshape(values[0].shape), ns, memory, options)
+        output = graph.read(node).reshape(problem.queries, problem.heads, -1).swapaxes(0, 1)
+        return Measurement(output, ns, memory, options)
 
 
 def relative_error(actual: Array, expected: Array) -> float | None:
@@ -93,14 +97,14 @@ def evaluate(device: Device, request: Request, *, gpu: bool) -> list[Row]:
     settings = [Setting(name, name) for name in (EXACT, *op.versions(device))] + request.settings
     rows = [Row(problem, setting.name, setting.version) for setting in settings]
     for seed in range(request.trials):
-        q, k, v = values = inputs.draw(problem, seed, capture)
+        drawn = inputs.draw(problem, seed, capture)
         # Exact attention is held to NumPy, and every later row to exact attention.
-        expected = reference.exact(q[None], k, v)[0]
+        expected = drawn.exact()
         for setting, row in zip(settings, rows, strict=True):
             try:
                 if gpu and seed == 0:  # The first launch loads the kernels, whose code is not the op's memory.
-                    measure(device, setting, problem, values, gpu=gpu)
-                measured = measure(device, setting, problem, values, gpu=gpu)
+                    measure(device, setting, problem, drawn, gpu=gpu)
+                measured = measure(device, setting, problem, drawn, gpu=gpu)
             except GgmlError as error:
                 if setting.version == EXACT:
                     raise

@@ -26,11 +26,12 @@ def eval_command(
     output: Output = None,
     resume: Annotated[bool, typer.Option("--resume", help="Add the problems that the file of -o lacks.")] = False,
     plots: Annotated[Path | None, typer.Option(metavar="DIR", help="Draw error against latency here.")] = None,
+    heads: Annotated[str | None, typer.Option(metavar="Q/KV", help="Such as 32/8. The default is one.")] = None,
+    causal: Annotated[bool, typer.Option("--causal", help="Hide the rows after each query's own.")] = False,
 ) -> None:
     """Compare transformed with exact attention: error, latency, memory and score. With no GPU, a CPU precheck."""
-    outcome = command.run_evaluation(
-        command.Problems(shape, type, inputs, queries, trials), cpu=cpu, full=full, output=output, resume=resume
-    )
+    problems = command.Problems(shape, type, inputs, queries, trials, heads, causal)
+    outcome = command.run_evaluation(problems, cpu=cpu, full=full, output=output, resume=resume)
     if plots:
         draw(outcome, plots)
     show(outcome)
@@ -44,7 +45,7 @@ def capture_command(
     cpu: Cpu = False,
     threads: Threads = None,
 ) -> None:
-    """Save Q, K and V of one head in each layer of a model, as inputs for `harness eval`."""
+    """Save Q, K, V and the mask of one head in each layer of a model, as inputs for `harness eval`."""
     command.capture(model, output, text, tokens, cpu=cpu, threads=threads)
     print(output)
 

@@ -25,7 +25,7 @@ const char * const USAGE =
     "usage: decode-text tokenize MODEL                                         < texts, each ended by NUL\n"
     "       decode-text capture  MODEL DEVICE THREADS OUT                      < tokens\n"
     "       decode-text decode   MODEL DEVICE THREADS OUT PREFIX STATE CACHE   < tokens\n"
-    "  capture  writes Q, K and V of one head of each attention layer as F32\n"
+    "  capture  writes Q, K and V of one head of each attention layer as F32, then the first and last row that each query sees\n"
     "  decode   writes each step's logits as F32. The first PREFIX tokens are loaded from STATE, or else run and saved there\n"
     "           A token of -1 goes back to the end of the prefix. CACHE is the type of the KV cache\n"
     "Prints one line of JSON.\n";
@@ -166,6 +166,19 @@ struct head_writer {
         }
     }
 
+    void write_spans(const ggml_tensor * mask) {
+        std::vector<ggml_fp16_t> row(n_tokens);
+        for (int64_t i = 0; i < n_tokens; i++) {
+            if (mask) {
+                ggml_backend_tensor_get(mask, row.data(), i*mask->nb[1], row.size()*sizeof(row[0]));
+            }
+            const auto  is_visible = [](ggml_fp16_t bias) { return ggml_fp16_to_fp32(bias) != -INFINITY; };
+            const float span[]     = { (float) (std::find_if(row.begin(), row.end(), is_visible) - row.begin()),
+                                       (float) (row.rend() - std::find_if(row.rbegin(), row.rend(), is_visible) - 1) };
+            out.write((const char *) span, sizeof(span));
+        }
+    }
+
     static bool watch(ggml_tensor * node, bool ask, void * data) {
         if (ask) {
             return node->op == GGML_OP_FLASH_ATTN_EXT && node->src[1]->ne[0] == node->src[2]->ne[0];
@@ -181,6 +194,7 @@ struct head_writer {
         self.write(q, head, scale*sqrtf(q->ne[0]));
         self.write(node->src[1], kv_head, 1.0f);
         self.write(node->src[2], kv_head, 1.0f);
+        self.write_spans(node->src[3]);
         self.head_sizes.push_back(q->ne[0]);
         return true;
     }

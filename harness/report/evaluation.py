@@ -23,11 +23,22 @@ def of(result: Result) -> Report:
             "No GPU was used. Latency is one thread's processor time, and memory is the operands and the result."
         )
     lines.append(f"A setting passes at a mean accuracy of {result.threshold:g}.")
-    lines.append(f"The error of the row '{EXACT}' is against NumPy, and every other error is against that row.")
+    lines.append(f"The error of an exact row is against NumPy, and every other error is against the row '{EXACT}'.")
     tables = [
         Table(_title(result, rows[0]), _HEADERS, [_cells(result, row) for row in rows]) for _, rows in result.rankings()
     ]
-    return Report(lines, tables, failures=list(evaluate.failures(result, config.evaluation())))
+    return Report(lines, tables, [_verdict(result)], list(evaluate.failures(result, config.evaluation())))
+
+
+def _verdict(result: Result) -> str:
+    speedups = result.speedups()
+    if not speedups:
+        return "No setting passes on all inputs."
+    setting, ratios = max(speedups.items(), key=lambda item: statistics.geometric_mean(item[1]))
+    return (
+        f"The fastest setting that passes on all inputs is {setting}: {statistics.geometric_mean(ratios):.2f}x the "
+        f"speed of the fastest exact row, from {min(ratios):.2f}x to {max(ratios):.2f}x."
+    )
 
 
 def mean_error(row: Row) -> float:
@@ -35,7 +46,7 @@ def mean_error(row: Row) -> float:
 
 
 def milliseconds(row: Row) -> float:
-    return statistics.median(trial.ns for trial in row.trials) / 1e6
+    return row.ns / 1e6
 
 
 def _title(result: Result, row: Row) -> str:

@@ -8,9 +8,9 @@ import pytest
 
 from harness import paths
 from harness.attention import config, evaluate, inputs, result, worker
-from harness.attention.config import Setting
+from harness.attention.config import Layout, Setting
 from harness.attention.inputs import Capture
-from harness.attention.result import EXACT, Problem, Result, Row, Shape, Trial
+from harness.attention.result import EXACT, TORCH, Problem, Result, Row, Shape, Trial
 from harness.errors import UserError
 from harness.execute.conditions import Conditions
 from harness.report import evaluation as report
@@ -43,7 +43,7 @@ def test_a_failing_setting_ranks_below_every_passing_one_and_is_still_reported()
     ]
     ((_, ranked),) = outcome(*rows).rankings()
     assert [each.setting for each in ranked] == [EXACT, "refine", "pool", "refine x", "other"]
-    verdicts = [line.split("  ")[-1].strip() for line in report.of(outcome(*rows)).terminal().splitlines()[-5:]]
+    verdicts = [line.split("  ")[-1].strip() for line in report.of(outcome(*rows)).terminal().splitlines()[-7:-2]]
     assert verdicts == ["passes", "passes", "fails", "fails", "declined: no kernel"]
 
 
@@ -80,8 +80,12 @@ def test_the_precheck_runs_the_real_op_and_says_what_it_is(cpu_build, harness, t
     (file,) = tmp_path.glob("results/eval-*.json")
     saved = result.load(file)
     assert harness("report", file).stdout == ran.stdout
-    assert len(saved.rankings()) == 4
-    for problem, rows in saved.rankings():
+    assert [problem.masked for problem, _ in saved.rankings()] == [False] * 4 + [True] * 4
+    assert ran.stdout.splitlines()[-1].startswith("The fastest setting that passes on all inputs is rotate: ")
+    for problem, rows in saved.rankings()[4:]:
+        assert (problem.heads, problem.kv_heads) == (4, 2)
+        assert {each.setting: each.declined for each in rows}["pool"] == "pool takes no mask"
+    for problem, rows in saved.rankings()[:4]:
         errors = {each.setting: [trial.error for trial in each.trials] for each in rows}
         assert max(errors[EXACT]) < 1e-3
         assert min(errors["pool"]) > 0.5
@@ -95,7 +99,7 @@ def test_refine_passes_at_the_default_shape_on_uniform_inputs(cpu_build, harness
     ran = harness("eval", "--cpu", *shape, "--trials", 1, "-o", "r.json")
     assert ran.returncode == 0, ran.stderr
     saved = result.load(tmp_path / "r.json")
-    assert {each.setting for each in saved.rows if saved.passes(each)} == {EXACT, "refine", "sketch d'=d"}
+    assert {each.setting for each in saved.rows if saved.passes(each)} == {EXACT, "refine", "sketch d'=d", "rotate"}
 
 
 def test_resume_adds_what_a_result_lacks_and_refuses_another_kind_of_run(cpu_build, harness, tmp_path):
@@ -114,7 +118,7 @@ def test_resume_adds_what_a_result_lacks_and_refuses_another_kind_of_run(cpu_bui
 
 def test_a_setting_that_does_not_fit_is_declined_with_the_reason(cpu_build, tmp_path):
     data = replace(config.evaluation(), setting=[Setting("odd", "refine", {"block": 7}), Setting("new", "nope")])
-    jobs = evaluate.plan([Shape(64, 64)], ["f32"], ["normal"], 1, queries=1)
+    jobs = evaluate.plan([Layout(Shape(64, 64), queries=1)], ["f32"], ["normal"], 1)
     rows = {r.setting: r for r in evaluate.run(cpu_build, jobs, data, tmp_path / "r.json", precheck=True).rows}
     assert (rows["pool"].options["n_rows"], rows["refine"].options["n_rows"]) == (16, 8)
     assert "divide" in rows["odd"].declined
@@ -125,7 +129,9 @@ def test_a_setting_that_does_not_fit_is_declined_with_the_reason(cpu_build, tmp_
 def test_the_precheck_shape_on_the_gpu(harness, tmp_path):
     ran = harness("eval", "--shape", "256,64,64,16", "--trials", 2, "-o", "r.json")
     assert ran.returncode == 0, ran.stderr
-    assert result.load(tmp_path / "r.json").conditions.gpu
+    saved = result.load(tmp_path / "r.json")
+    assert saved.conditions.gpu
+    assert all(saved.passes(each) for each in saved.rows if each.is_exact)
 
 
 @pytest.mark.parametrize(
@@ -133,6 +139,8 @@ def test_the_precheck_shape_on_the_gpu(harness, tmp_path):
     [
         (["--shape", "4096,256,1000,64"], "n' = 1000 does not divide n = 4096"),
         (["--shape", "4096x256"], "is not a shape"),
+        (["--heads", "32:8"], "is no count of heads"),
+        (["--heads", "6/4"], "4 heads of K and V cannot serve 6"),
         (["--inputs", "unifrom"], "unknown inputs 'unifrom'"),
         (["--inputs", "other.json"], "is no capture"),
         (["-o", "other.json"], "exists"),
@@ -156,12 +164,49 @@ def test_an_option_that_the_op_cannot_take_is_refused(options):
 def test_a_capture_joins_the_shapes_that_it_fits(tmp_path):
     heads = np.random.default_rng(0).standard_normal((3, 3, 2000, 64), np.float32)
     Capture(heads, "a model").save(path := tmp_path / "a café.npz")
-    (job,) = evaluate.plan(config.evaluation().shapes, ["f32"], [str(path)], 10, queries=1)
+    layouts = [Layout(shape, queries=1) for shape in config.evaluation().shapes]
+    (job,) = evaluate.plan([*layouts, Layout(Shape(64, 64), heads=2)], ["f32"], [str(path)], 10)
     assert (str(job.problem.shape), job.trials, job.source) == ("1024,64,256,16", 3, "a model")
-    q, _, v = inputs.draw(job.problem, 2, Capture.load(path))
-    assert np.array_equal(q, heads[2, 0, 1023:1024]) and np.array_equal(v, heads[2, 2, :1024])
+    drawn = inputs.draw(job.problem, 2, Capture.load(path))
+    assert np.array_equal(drawn.q[0], heads[2, 0, 1023:1024]) and np.array_equal(drawn.v[0], heads[2, 2, :1024])
     with pytest.raises(UserError, match="--shape 2000,64"):
-        evaluate.plan([DEFAULT.shape], ["f32"], [str(path)], 10, None)
+        evaluate.plan([Layout(DEFAULT.shape)], ["f32"], [str(path)], 10)
+
+
+def test_a_capture_runs_with_its_own_mask_too_and_one_of_format_1_with_none(tmp_path):
+    heads, window = np.ones((1, 3, 6, 64), np.float32), np.array([[[max(i - 1, 0), i] for i in range(6)]])
+    Capture(heads, "", window).save(tmp_path / "new.npz")
+    np.savez(tmp_path / "old.npz", format=1, heads=heads, source="a model")
+    names = [str(tmp_path / name) for name in ("old.npz", "new.npz")]
+    jobs = evaluate.plan([Layout(Shape(4, 64), queries=2)], ["f16"], names, 1)
+    old, plain, masked = (inputs.draw(job.problem, 0, Capture.load(job.capture)).mask for job in jobs)
+    assert old is None and plain is None
+    assert (masked == 0).tolist() == [[False, True, True, False], [False, False, True, True]]
+
+    Capture(heads, "", window[:, 1:]).save(tmp_path / "bad.npz")
+    with pytest.raises(UserError, match="masks do not fit"):
+        Capture.load(tmp_path / "bad.npz")
+
+
+def test_a_causal_problem_has_the_last_queries_of_each_head():
+    drawn = inputs.draw(Problem(Shape(3, 8), 2, "f32", "normal", heads=4, kv_heads=2, masked=True), 0, None)
+    assert (drawn.q.shape, drawn.k.shape) == ((4, 2, 8), (2, 3, 8))
+    assert drawn.mask.tolist() == [[0, 0, -np.inf], [0, 0, 0]]
+
+
+def test_the_last_line_names_the_fastest_setting_that_passes_everywhere():
+    first = [
+        row(EXACT, 0.0, ms=4),
+        row(TORCH, 0.0, ms=2),
+        row("pool", 0.0),
+        row("refine", 0.0, ms=4),
+        row("rotate", 0.0),
+    ]
+    second = [row(EXACT, 0.0, ms=8), row("pool", 0.5), row("refine", 0.0, ms=4), row("rotate", 0.0)]
+    second = [replace(each, problem=replace(DEFAULT, inputs="normal")) for each in second]
+    last = report.of(outcome(*first, *second)).terminal().splitlines()[-1]
+    assert last.endswith("is rotate: 4.00x the speed of the fastest exact row, from 2.00x to 8.00x.")
+    assert report.of(outcome(*first, *second[:2])).terminal().endswith("No setting passes on all inputs.\n")
 
 
 def test_the_error_is_relative_in_the_frobenius_norm():

@@ -81,6 +81,11 @@ def test_a_quantized_cache_has_its_own_prompts_and_is_named_in_the_report(model,
     assert (refused.returncode, refused.stderr.count("\n"), "Choose from: f16, q8_0" in refused.stderr) == (2, 1, True)
 
 
+def test_other_kernels_do_not_share_a_saved_prompt(model):
+    other = replace(model, build=replace(model.build, info=model.build.info | {"series": "another"}))
+    assert other.state_path([1]) != model.state_path([1])
+
+
 def test_a_saved_prompt_and_a_rewind_give_the_logits_of_plain_decoding(model):
     tokens = model.first_tokens(Text("prose", PROSE), 40)
     plain = model.decode(tokens[:30], tokens[30:], None).logits
@@ -91,6 +96,7 @@ def test_a_saved_prompt_and_a_rewind_give_the_logits_of_plain_decoding(model):
 def test_captured_heads_are_the_model_s_and_feed_the_evaluation(model, text, harness, tmp_path):
     assert harness("capture", model.path, "c.npz", "--cpu", "--text", text, "--tokens", 64).returncode == 0
     capture = Capture.load(tmp_path / "c.npz")
+    assert capture.spans.tolist() == [[[0, i] for i in range(64)]] * len(capture.heads)
     # Attention is causal, so a shorter prompt has the same first rows.
     shorter = model.capture(Text("prose", PROSE), 32, "").heads
     assert np.abs(capture.heads[:, :, :32] - shorter).mean() < 0.02 * np.abs(shorter).mean()
