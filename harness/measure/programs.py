@@ -27,6 +27,8 @@ T = TypeVar("T")
 
 # Enough steps to run a graph directly, capture it and replay it.
 WARM_UP_STEPS = 4
+# llama-bench warms up with a whole prompt. One of so many ubatches needs no more than its dropped repetition.
+_LONG_PROMPT = 8192
 _DECLINED = "declined: "
 _MARKER = "arange_f32"
 
@@ -61,6 +63,8 @@ class Programs:
         prompts = [test.length for test in tests if test.prompt]
         generations = [test.length for test in tests if not test.prompt]
         command = self._llama_bench(model, prompts, generations, repetitions, tests[0].context)
+        if not generations and min(prompts) >= _LONG_PROMPT:
+            command.append("--no-warmup")
         found = dict(self._run(command, self._read_bench_line, len(tests), _variables(tests[0].context)))
         return [found[test.prompt, test.length] for test in tests]
 
