@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Self
 
 from harness import paths, process
-from harness.build import cmake, gpu, identity, native, runtime, toolkit
+from harness.build import ampere, cmake, gpu, identity, native, runtime, toolkit
 from harness.build.cmake import BuildFolder
 from harness.build.toolkit import Toolkit
 from harness.console import note
@@ -23,6 +23,8 @@ UPSTREAM_TESTS = ("test-llama-archs", "test-thread-safety")
 CUDA_BUILD_BYTES = 2_000_000_000
 NO_GPU = "found no NVIDIA GPU, so this is a CPU build; --arch builds for another machine's GPU"
 QUICK = "GGML_KERNELS_QUICK_BUILD"
+KERNELS_ARCH = "kernels_arch"
+"""The key of `info` that a stand-in for Ampere has."""
 
 _CASES = "test-backend-ops"
 _CPU_BUILD_BYTES = 500_000_000
@@ -63,10 +65,20 @@ class Build:
             return cls(folder.path / "bin", False, info)
         return cls(folder.path / "bin", True, info, cuda.runtime_folders(), gpu.holding())
 
+    @property
+    def kernels_arch(self) -> str:
+        """The SM number that the series' own files are built for."""
+        return self.info.get(KERNELS_ARCH, self.info["arch"])
+
+    def folder(self) -> BuildFolder:
+        """Where it was built, unless a bundle carries it."""
+        return BuildFolder(Checkout(self.bin.parent.with_name("llama.cpp")), self.bin.parent.name)
+
     def env(self) -> dict[str, str]:
         """The variables with which the binaries find their own libraries, CUDA's, and the GPU."""
         folders = [self.bin, *self.library_dirs, os.environ.get("LD_LIBRARY_PATH")]
-        return {"LD_LIBRARY_PATH": os.pathsep.join(str(folder) for folder in folders if folder)} | self.card
+        found = {"LD_LIBRARY_PATH": os.pathsep.join(str(folder) for folder in folders if folder)}
+        return found | self.card | (ampere.VARIABLES if KERNELS_ARCH in self.info else {})
 
 
 def choose_arch(*, cpu: bool, arch: str | None) -> str | None:
@@ -203,9 +215,8 @@ def as_applied(*, base: bool, cpu: bool, arch: str | None) -> Build:
 def add_text_decoder(build: Build) -> Build:
     """Compile `decode-text` into a patched build's binaries, if it is out of date. A bundle carries it."""
     if not paths.bundle_root():
-        place = build.bin.parent
         with paths.cache_lock():
-            native.build_text_decoder(BuildFolder(Checkout(place.with_name("llama.cpp")), place.name))
+            native.build_text_decoder(build.folder())
     return build
 
 

@@ -10,6 +10,7 @@ import tempfile
 import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from importlib import metadata
 from pathlib import Path
 
@@ -17,7 +18,7 @@ from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
 from harness import outputs, paths, process
-from harness.build import builds, native, payload
+from harness.build import ampere, builds, gpu, native, payload
 from harness.build.builds import Build
 from harness.console import note
 from harness.errors import UserError
@@ -165,7 +166,9 @@ def write(output: Path, carried: dict[str, Build]) -> None:
         if file.is_symlink():
             archive.add_symlink(name, file.resolve().name)
         else:
-            archive.add(name, _stripped(file), executable=True)
+            stands_in = file.name == _CUDA_BACKEND and builds.KERNELS_ARCH in carried["patched"].info
+            content = _stripped(ampere.backend(carried["patched"].folder()) if stands_in else file)
+            archive.add(name, content, executable=True)
         if file.name == _CUDA_BACKEND:
             archive.split_here()
     _add_python(archive)
@@ -178,18 +181,23 @@ def write(output: Path, carried: dict[str, Build]) -> None:
         partial.write_bytes(packed)
 
 
-def make(output: Path | None, *, arch: str | None, base: bool, cpu: bool) -> Path:
+def make(output: Path | None, *, arch: str | None, base: bool, cpu: bool, as_ampere: bool) -> Path:
     """Build what is lacking, and pack it."""
     if paths.bundle_root():
         raise UserError("a bundle cannot make another. Run this command in a checkout of ggml-kernels.")
     arch = builds.choose_arch(cpu=cpu, arch=arch)
     if arch is None and not cpu:
         raise UserError("this machine has no NVIDIA GPU. Name the box's with --arch, such as --arch 90 for an H100.")
-    output = output or Path("dist", f"ggml-kernels-{'cpu' if cpu else f'sm{arch}'}.tar.xz")
+    if as_ampere and (base or not arch or gpu.number(arch) <= int(ampere.ARCH)):
+        raise UserError("--as-ampere is for a GPU after sm_80, and does not go with --base or --cpu.")
+    output = output or Path("dist", f"ggml-kernels-{'cpu' if cpu else f'sm{arch}'}{'-as-ampere' * as_ampere}.tar.xz")
     outputs.require_replaceable(output, outputs.is_tar_of(f"{FOLDER}/builds/"), "a bundle")
     output.parent.mkdir(parents=True, exist_ok=True)
     with paths.cache_lock():
-        carried = {"patched": builds.ensure(cpu=cpu, arch=arch)}
+        build = builds.ensure(cpu=cpu, arch=arch)
+        carried = {
+            "patched": replace(build, info=build.info | {builds.KERNELS_ARCH: ampere.ARCH}) if as_ampere else build
+        }
         if base:
             carried["base"] = builds.ensure(base=True, cpu=cpu, arch=arch)
         note("packing")

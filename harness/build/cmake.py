@@ -126,6 +126,11 @@ class BuildFolder:
         listing = process.output(command, "run Ninja", env=self._env, cwd=self.path) if objects else ""
         return {(self.path / line.strip()).resolve() for line in listing.splitlines() if line.startswith(" ")}
 
+    def command(self, target: str) -> str:
+        """The shell command that makes a target from its inputs."""
+        command = ["ninja", "-t", "commands", "-s", target]
+        return process.output(command, "run Ninja", env=self._env, cwd=self.path).strip()
+
     def build(self, targets: Sequence[str]) -> None:
         """Bring the targets up to date."""
         self.run(["ninja", f"-j{jobs()}", *targets])

@@ -1,7 +1,7 @@
 """Upstream's `test-backend-ops`, read row by row, since its exit status alone proves little."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Sequence, Set
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -66,16 +66,20 @@ def name(selection: Selection) -> str:
     return f"ops {selection.op} {selection.params}".strip()
 
 
-def add(pool: Pool, patches: Sequence[Patch], arms: Sequence[Arm]) -> None:
-    """Give each selection its own process, so that one which selects nothing fails, and an abort stops no other."""
+def add(pool: Pool, patches: Sequence[Patch], arms: Sequence[Arm], idle: Set[str]) -> None:
+    """Give each selection its own process, so that one which selects nothing fails, and an abort stops no other.
+
+    The `idle` patches do not run on this card, so they cannot mend the pin's faults.
+    """
     for patch in patches:
         if patch.toggle and patch.test_files and not (patch.ops or patch.tests or patch.faults):
             unlisted = Outcome(0, [f"its entry has no `ops`, so no case of {patch.test_files[0]} runs"])
             pool.check(f"ops of {patch.name}", arms[0].name, partial(replace, unlisted))
     faults = [selection for patch in patches for selection in singly(patch.faults)]
+    unmended = [selection for patch in patches if patch.name in idle for selection in singly(patch.faults)]
     for selection in dict.fromkeys([selection for patch in patches for selection in listed(patch)] + faults):
         for arm in arms:
-            runs_the_pin = arm.name == LEGACY or (selection.cpu_too and not arm.build.cuda)
+            runs_the_pin = arm.name == LEGACY or selection in unmended or (selection.cpu_too and not arm.build.cuda)
             verdict = known_fault if selection in faults and runs_the_pin else judge
             pool.check(name(selection), arm.name, partial(_run, arm, selection, verdict))
 

@@ -10,7 +10,7 @@ finds wrong arithmetic, and the NumPy references find small losses of precision.
 import itertools
 import shutil
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Set
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -67,8 +67,8 @@ def add_finite(pool: Pool, plan: Plan, arm: Arm) -> None:
         pool.check(f"finite {variant.name}", arm.name, partial(work, variant))
 
 
-def add_traces(pool: Pool, plan: Plan, series: Series, contest: Contest) -> None:
-    """Each variant launches the kernels that it should, and the legacy arm launches none that it turns off."""
+def add_traces(pool: Pool, plan: Plan, series: Series, contest: Contest, idle: Set[str]) -> None:
+    """Each variant launches the kernels that it should here, and the legacy arm launches none that it turns off."""
 
     def launched(arm: Arm, variants: Sequence[Variant]) -> set[str]:
         runs = [_run(variant, TRACED) for variant in variants]
@@ -76,7 +76,7 @@ def add_traces(pool: Pool, plan: Plan, series: Series, contest: Contest) -> None
 
     def in_patched(variant: Variant) -> Outcome:
         found = launched(contest.patched, [variant])
-        missing = [patch.name for patch in series.patches if patch.name in variant.expect and patch.name not in found]
+        missing = [patch.name for patch in series.patches if patch.name in set(variant.expect) - idle - found]
         summary = f"ran {', '.join(sorted(found))}"
         return Outcome(1, [f"no kernel of {name} ran; {summary}" for name in missing], summary)
 

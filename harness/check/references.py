@@ -83,7 +83,7 @@ def _known_faults(arm: Arm, group: str) -> Outcome:
 
 
 def _arch(arm: Arm) -> int:
-    return int(arm.build.info["arch"].rstrip("af")) if arm.build.cuda else 0
+    return int(arm.build.kernels_arch.rstrip("af")) if arm.build.cuda else 0
 
 
 def _bf16_columns(arm: Arm) -> int | None:

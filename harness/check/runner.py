@@ -22,6 +22,7 @@ from harness.check.pool import CheckResult, Pool
 from harness.console import note
 from harness.errors import UserError
 from harness.execute import arms
+from harness.models import conditions
 from harness.source.series import Series
 
 __all__ = ["CheckResult", "run"]
@@ -47,18 +48,19 @@ def run(
     both = [contest.patched, contest.legacy] if build.cuda else [contest.patched]
     sanitizer_program = sanitizer.find() if sanitize else None
     models = plan.load()
+    idle = conditions.idle_on(series, build.kernels_arch) if build.cuda else set()
 
     with tempfile.TemporaryDirectory() as scratch, Pool(rows) as pool:
         if level == "full":
             references.add_hard(pool, both)  # These take longest.
-        backend_ops.add(pool, patches, both)
+        backend_ops.add(pool, patches, both, idle)
         references.add(pool, both, patches)
         if level == "full" and build.cuda:
             upstream_tests.add(pool, models.threaded, contest.patched, contest.pin)
         if sanitizer_program:
-            sanitizer.add(pool, sanitizer_program, series, patches, contest.patched)
+            sanitizer.add(pool, sanitizer_program, series, [p for p in patches if p.name not in idle], contest.patched)
         if level == "full" and build.cuda:
-            logits.add_traces(pool, models, series, contest)
+            logits.add_traces(pool, models, series, contest, idle)
             setups.write_models(pool, models, contest.patched)
             logits.Comparison(pool, models, contest, Path(scratch)).add_checks()
             setups.add(pool, models, contest, Path(scratch))

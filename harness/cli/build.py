@@ -37,9 +37,12 @@ def bundle(
     arch: Arch = None,
     base: Annotated[bool, typer.Option("--base", help="Carry the stock build too, for `ab --base`.")] = False,
     cpu: Cpu = False,
+    as_ampere: Annotated[
+        bool, typer.Option("--as-ampere", help="Make a later GPU run the kernels that sm_86 and sm_89 would.")
+    ] = False,
 ) -> None:
     """Pack the builds and the harness for a GPU box with no network, git or compiler, and print the archive's path."""
-    print(bundling.make(output, arch=arch, base=base, cpu=cpu))
+    print(bundling.make(output, arch=arch, base=base, cpu=cpu, as_ampere=as_ampere))
 
 
 def lint(

@@ -7,10 +7,11 @@ from tabulate import tabulate
 from harness.build import builds
 from harness.console import printable
 from harness.errors import UserError
-from harness.explain import conditions, published
-from harness.explain.conditions import Conditions
-from harness.explain.facts import Facts
+from harness.explain import published
 from harness.measure.model_source import ModelSource
+from harness.models import conditions
+from harness.models.conditions import Conditions
+from harness.models.facts import Facts
 from harness.source import series
 
 

@@ -5,10 +5,11 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from harness import paths
+from harness.build import builds
 from harness.execute.arms import LEGACY, PATCHED
-from harness.explain.facts import Facts
 from harness.measure import result
 from harness.models import shapes
+from harness.models.facts import Facts
 from harness.records import parse_json
 from harness.report.analysis import Findings, findings
 
@@ -22,7 +23,8 @@ def rows() -> Iterator[tuple[Path, str, Findings]]:
         if "flipped" in parse_json(path):
             for found in findings(result.load(path)):
                 model = found.row.model
-                if model and model.types and model.name.removesuffix(shapes.FOLDED_SUFFIX) in known:
+                stands_in = builds.KERNELS_ARCH in found.result.conditions.build
+                if model and model.types and model.name.removesuffix(shapes.FOLDED_SUFFIX) in known and not stands_in:
                     yield path, model.name, found
 
 

@@ -30,7 +30,7 @@ def violations(expectation: Expectation, arm: Arm, series: Series, launched: dic
         return [f"no kernel ran on the GPU in the {arm.name} arm"]
     off = arm.patches_off(series)
     on = {patch.name for patch in series.patches} - off
-    expected = expectation.arch is None or arm.build.info["arch"].rstrip("af") == str(expectation.arch)
+    expected = expectation.arch is None or arm.build.kernels_arch.rstrip("af") == str(expectation.arch)
     found = []
     for patch in series.patches:
         if patch.name in off:

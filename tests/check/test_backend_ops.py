@@ -8,6 +8,8 @@ from harness.build.builds import Build
 from harness.check import backend_ops, sanitizer
 from harness.check.pool import Pool
 from harness.execute import arms
+from harness.models import conditions
+from harness.source import series
 from harness.source.series import Patch, Selection
 
 PASSED, FAILED, UNSUPPORTED = "'test', '1', '1', ''", "'test', '1', '0', 'test failed'", "'test', '0', '0', 'no'"
@@ -29,7 +31,7 @@ def ended(stdout: str, status: int = 0) -> CompletedProcess[str]:
 def test_each_name_has_to_run_a_case(cpu_build: Build) -> None:
     patch = Patch("p", ops=("ARANGE", "ARANGEE"), tests=(Selection("SQR", "type=f32"), Selection("SQR", "type=none")))
     with Pool() as pool:
-        backend_ops.add(pool, [patch, replace(patch, name="again")], [arms.patched(cpu_build)])
+        backend_ops.add(pool, [patch, replace(patch, name="again")], [arms.patched(cpu_build)], set())
         results = pool.results()
     assert [(result.name, result.passed, result.cases > 0) for result in results] == [
         ("ops ARANGE", True, True),
@@ -86,8 +88,17 @@ def test_a_known_fault_is_excused_in_the_legacy_arm_alone(faulty_build, script, 
     build = faulty_build("test-backend-ops", script)
     with Pool() as pool:
         both = [arms.patched(build), arms.Arm(arms.LEGACY, build)]
-        backend_ops.add(pool, [Patch("p", faults=(Selection("ARANGE"),))], both)
+        backend_ops.add(pool, [Patch("p", faults=(Selection("ARANGE"),))], both, set())
         patched, legacy = pool.results()
     assert patched.passed == patched_passes
     assert legacy.detail.startswith(legacy_says)
     assert legacy.passed == (legacy_says != "no case ran")
+
+
+def test_a_patch_for_another_card_need_not_mend_a_fault(faulty_build) -> None:
+    idle = conditions.idle_on(series.load(), "86")
+    assert "fattn-prompt" in idle - conditions.idle_on(series.load(), "90")
+    patches = [Patch("fattn-prompt", faults=(Selection("ARANGE"),)), Patch("matvec", faults=(Selection("SQR"),))]
+    with Pool() as pool:
+        backend_ops.add(pool, patches, [arms.patched(faulty_build("test-backend-ops", "kill -ABRT $$"))], idle)
+        assert [result.passed for result in pool.results()] == [True, False]

@@ -94,11 +94,16 @@ def test_endurance(noise: float, passes: bool, faulty_build: FaultyBuild, tmp_pa
 
 
 @pytest.mark.parametrize(
-    ("in_patched", "in_legacy", "verdicts"),
-    [("ours", "theirs", [True, True]), ("ours", "ours", [False, True]), ("theirs", "theirs", [True, False])],
+    ("in_patched", "in_legacy", "idle", "verdicts"),
+    [
+        ("ours", "theirs", set(), [True, True]),
+        ("ours", "ours", set(), [False, True]),
+        ("theirs", "theirs", set(), [True, False]),
+        ("theirs", "theirs", {"p"}, [True, True]),
+    ],
 )
 def test_the_trace_catches_a_dead_toggle_and_a_fallback(
-    in_patched: str, in_legacy: str, verdicts: list[bool], faulty_build: FaultyBuild
+    in_patched: str, in_legacy: str, idle: set[str], verdicts: list[bool], faulty_build: FaultyBuild
 ) -> None:
     script = f"""
     kernel={in_patched}; [[ $OFF ]] && kernel={in_legacy}
@@ -110,7 +115,7 @@ def test_the_trace_catches_a_dead_toggle_and_a_fallback(
     legacy = arms.legacy(build, patches)
     with Pool() as pool:
         expecting = replace(PLAN, variants=[Variant(SPEC, expect=["p"])])
-        logits.add_traces(pool, expecting, patches, logits.Contest(arms.patched(build), legacy, legacy))
+        logits.add_traces(pool, expecting, patches, logits.Contest(arms.patched(build), legacy, legacy), idle)
         assert [result.passed for result in pool.results()] == verdicts
 
 

@@ -11,9 +11,9 @@ from harness.check import plan
 from harness.cli.main import main
 from harness.execute import trace
 from harness.execute.arms import PATCHED
-from harness.explain import conditions, published
-from harness.explain.facts import Facts
-from harness.models import synth
+from harness.explain import published
+from harness.models import conditions, synth
+from harness.models.facts import Facts
 from harness.source import series
 
 SERIES = series.load()

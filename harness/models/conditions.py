@@ -16,11 +16,11 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from harness.build import gpu
-from harness.explain.facts import Facts, Weights
+from harness.models.facts import Facts, Weights
 from harness.records import read_toml
 from harness.source.series import Series
 
-_MANUAL = "harness/explain/conditions.py"
+_MANUAL = "harness.models.conditions.py"
 
 
 def _require_bounds(*pairs: list[int] | None) -> None:
@@ -76,6 +76,9 @@ class Conditions:
         """Whether it runs in a step of so many tokens."""
         return self.tokens is None or self.tokens[0] <= tokens <= self.tokens[1]
 
+    def runs_on(self, arch: str) -> bool:
+        return self.sm is None or self.sm[0] <= gpu.number(arch) <= self.sm[1]
+
     def weights(self, model: Facts) -> set[Weights]:
         """Those that its kernels would read."""
         reads = self.reads
@@ -90,7 +93,7 @@ class Conditions:
         if self.reads and not self.weights(model):
             found = sorted({each.type for each in model.read_by_a_token() if each.dims == self.reads.dims})
             return f"it takes none of these weights' types: {', '.join(found)}"
-        if self.sm and not self.sm[0] <= gpu.number(arch) <= self.sm[1]:
+        if self.sm and not self.runs_on(arch):
             return f"it needs sm_{self.sm[0]}{'' if self.sm[0] == self.sm[1] else ' or later'}"
         return None
 
@@ -105,3 +108,8 @@ def load(series: Series, name: str) -> Conditions | None:
         other = read_toml(Conditions, path.with_stem(found.reads.types_of), _MANUAL).reads
         return replace(found, reads=replace(found.reads, types=other.types if other else []))
     return found
+
+
+def idle_on(series: Series, arch: str) -> set[str]:
+    """The patches that leave everything to upstream on such a card."""
+    return {each.name for each in series.patches if (found := load(series, each.name)) and not found.runs_on(arch)}
