@@ -17,10 +17,12 @@ _RULES = f"""\
 builddir = {_FOLDER}
 rule compile
   command = $line
+  description = Compiling $out
   depfile = $out.d
   deps = gcc
 rule link
   command = $line
+  description = Linking $out
 """
 
 
