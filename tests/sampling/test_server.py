@@ -31,7 +31,8 @@ def best(answer):
 
 @pytest.mark.parametrize("target", ["cpu", "emulated-32", pytest.param("gpu", marks=pytest.mark.gpu)], indirect=True)
 def test_the_server_gives_the_hosts_tokens_and_probabilities(target):
-    command = serving.command(target.build, synth.ensure("tiny-tied"), 3, 12, suites.Serving(True, ()))
+    slots = replace(suites.Test.parse("tg12x3"), serving=suites.Serving(True, ()))
+    command = serving.command(target.build, synth.ensure("tiny-tied"), slots)
     with server.running([*command, "-t", "1"], target.env("shortlist"), 300) as running:
         for settings in SETTINGS:
             batched, host = (running.complete(REQUEST | settings | {"backend_sampling": on}) for on in (True, False))
@@ -46,7 +47,8 @@ def test_the_server_gives_the_hosts_tokens_and_probabilities(target):
 
 @pytest.mark.usefixtures("cpu_build")
 def test_the_serve_suite_times_the_server_in_both_arms(tmp_path, monkeypatch, capsys):
-    head, _, *folded = (paths.data("bench") / "serve.toml").read_text().split("[[serve]]")
+    head, *tables = (paths.data("bench") / "serve.toml").read_text().split("[[serve]]")
+    folded = [table for table in tables if "2b-folded" in table]
     small, data = "[[serve]]".join([head, *folded]), paths.data
     for old, new in {"2b-folded": "tiny-tied", "[1, 8, 32]": "[3]", "256": "4", "samples = 3": "samples = 2"}.items():
         small = small.replace(old, new)
