@@ -14,8 +14,11 @@ static const bool matvec_cases_added = add_patch_cases([](test_case_list & cases
             add(type, k, 13, 1,         k == 7*block ? test::NORM : test::PLAIN);
             add(type, k, 21, columns(), test::RESIDUAL);
         }
-        add(type, 1536,    45, 1,         test::NORM_GATED);
-        add(type, 1024,    45, columns(), turn % 2 ? test::GATED : test::GATED_BIAS);
+
+        // A few large values make up most of a gated result. With fewer rows, rounding alone would fail some runs.
+        add(type, 1536, 333, 1,         test::NORM_GATED);
+        add(type, 1024, 173, columns(), turn % 2 ? test::GATED : test::GATED_BIAS);
+
         add(type, 5*block, 70, 1,         test::VIEWS);
         add(type, 3*block, 70, columns(), turn % 2 ? test::VIEWS : test::BIAS);
 

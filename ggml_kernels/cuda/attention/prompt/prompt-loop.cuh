@@ -95,6 +95,7 @@ static __device__ __forceinline__ void prompt_consume(const prompt_args & args, 
     };
     const auto weigh = [&](const int step, const prompt_tile tile) {
         engine.finish_k(s, control.k.stage(step));
+        ggml_cuda_syncwarp(); // every lane has read the tile's entry
         control.k.free(step);
         softmax.step(s, args, tile, engine.scale(args));
         ggml_cuda_wgmma_settle(s);
