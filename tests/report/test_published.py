@@ -24,7 +24,11 @@ def report(capsys, *args):
     [
         (RESULTS / "h200.json", 1, "2.028x"),
         (RESULTS / "h200-declined.json", 0, "1.246x"),
-        (RESULTS / "h200-serve.json", 0, "2.473x"),
+        (RESULTS / "h200-prompts.json", 0, "3.196x"),
+        (RESULTS / "h200-streams.json", 0, "4.598x"),
+        (RESULTS / "h200-ampere.json", 0, "1.762x"),
+        (RESULTS / "h200-checks-kl.json", 0, "0.00545"),
+        (RESULTS / "h200-checks-sanitizers.json", 1, "racecheck gemm-prompt"),
         (RESULTS / "h200-checks.json", 0, "setup lagging-device"),
         (RESULTS / "h100.json", 0, "2.372x"),
         (RESULTS / "h100-depth.json", 0, "2.185x"),
@@ -71,7 +75,9 @@ def test_no_meaning_rests_on_the_order_of_keys(capsys, tmp_path, path):
         ("Llama 8B Q8_0", "h200", "llama-8b-q8_0 tg128"),
         ("Llama 8B Q4_K_M, after 16,384 tokens", "h200", "llama-8b-q4_k_m tg128 at 16384 f16"),
         ("Qwen3.5 9B Q2_0, folded", "h200", "9b-folded tg128"),
-        ("`llama-server`, Llama 8B Q4_K_M, 32 clients", "h200-serve", "llama-8b-q4_k_m serve128x32 default"),
+        ("Llama 8B Q4_K_M, a prompt of 512", "h200-prompts", "llama-8b-q4_k_m pp512"),
+        ("Qwen3.5 9B Q4_K_M, a prompt of 512", "h200-prompts", "9b-q4_k_m pp512"),
+        ("`llama-server`, Llama 8B Q4_K_M, 32 clients", "h200-streams", "llama-8b-q4_k_m stream128x32 -np 32 -c 32768"),
     ],
 )
 def test_the_readme_gives_each_model_its_own_figures(label, file, name):
@@ -81,14 +87,15 @@ def test_the_readme_gives_each_model_its_own_figures(label, file, name):
 
 
 def test_the_readme_and_the_manual_quote_the_result_files():
-    rows = [row for name in ("h200", "h200-serve") for row in findings(result.load(RESULTS / f"{name}.json"))]
+    names = ("h200", "h200-prompts", "h200-streams")
+    rows = [row for name in names for row in findings(result.load(RESULTS / f"{name}.json"))]
     measured = {
         (f"{row.rate('legacy'):,.0f}", f"{row.rate('patched'):,.0f}", f"{row.speedup().ratio:.2f}")
         for row in rows
         if row.row.model
     }
-    for page, count in (("README.md", 7), ("docs/results.md", 18)):
+    for page, count in (("README.md", 9), ("docs/results.md", 37)):
         text = (paths.PACKAGE.parent / page).read_text(encoding="utf-8")
-        quoted = re.findall(r"\| ([\d,]+) \| ([\d,]+) \| \**(\d\.\d\d)", text)
+        quoted = re.findall(r"\| ([\d,]+) \| ([\d,]+) \| \**(\d+\.\d\d)", text)
         assert len(quoted) == count
         assert set(quoted) <= measured
