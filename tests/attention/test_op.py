@@ -182,6 +182,17 @@ def test_rotate_is_blind_to_what_the_keys_share_and_to_hidden_rows(real):
     assert 0.003 < relative_error(real("rotate", q, k, v, mask), wanted) < 0.015
 
 
+def test_rotate_hides_a_value_that_is_not_finite_from_the_queries_before_it(real):
+    random = np.random.default_rng(0)
+    q, k, v = (stored(random, "f16", 1, 1, 256, 64).astype(np.float32) for _ in range(3))
+    mask = np.triu(np.full((1, 1, 256, 256), -np.inf, np.float16), 1)
+    wanted = real("rotate", q, k, v, mask).reshape(256, 64)
+    v[:, :, 200] = np.inf
+    found = real("rotate", q, k, v, mask).reshape(256, 64)
+    assert_close(found[:200], wanted[:200])
+    assert not np.isfinite(found[200:]).any()
+
+
 def test_rotate_names_a_head_size_that_it_cannot_take(real):
     zeros = np.zeros((1, 1, 4, 96), np.float32)
     with pytest.raises(GgmlError, match="power of two, not 96"):

@@ -1,10 +1,12 @@
 // rotate: attention to all rows, with logits from Q and K that are rotated and rounded to 8 bits.
 
 #include "kernel.h"
+#include "simd-gemm.h"
 
 namespace {
 
-constexpr int64_t TILE = GGML_ATTN_ROTATE_TILE;
+constexpr int64_t TILE  = GGML_ATTN_ROTATE_TILE;
+constexpr int64_t PANEL = 64; // the columns of the mask that one product takes
 
 void round_to_f16(int64_t n, float * y, const float * x) {
     for (int64_t c = 0; c < n; ++c) {
@@ -47,38 +49,65 @@ struct rotate_shape {
         n (dst->src[GGML_ATTN_SRC_ROWS] ? dst->src[GGML_ATTN_SRC_ROWS]->ne[0] : dst->src[GGML_ATTN_SRC_K]->ne[1]),
         d (dst->src[GGML_ATTN_SRC_K]->ne[0]),
         dv(dst->ne[0]) {}
+
+    int64_t padded() const { return GGML_PAD(n, PANEL); }
 };
 
-// The rows of one KV head by column, which all threads share. Those that no query sees are never read.
+// The rows of one KV head by column, which all threads share. Zeros stand for those that no query sees.
 struct rotate_head : rotate_shape {
     bool *  seen;
-    float * keys;
-    float * codes;
+    float * keys;  // transposed within each panel
+    float * codes; // likewise
     float * steps;
     float * values;
+    bool *  finite; // whether a panel's values are
 
     rotate_head(const ggml_tensor * dst, attn_arena & arena) : rotate_shape(dst) {
-        seen   = arena.take<bool>(n);
-        keys   = arena.take<float>(n*d);
-        codes  = arena.take<float>(n*d);
-        steps  = arena.take<float>(n);
-        values = arena.take<float>(n*dv);
+        seen   = arena.take<bool>(padded());
+        keys   = arena.take<float>(padded()*d);
+        codes  = arena.take<float>(padded()*d);
+        steps  = arena.take<float>(padded());
+        values = arena.take<float>(padded()*dv);
+        finite = arena.take<bool>(padded()/PANEL);
+    }
+
+    void transpose(float * panels, int64_t column, const float * row) const {
+        for (int64_t c = 0; c < d; ++c) {
+            panels[(column/PANEL*d + c)*PANEL + column % PANEL] = row[c];
+        }
     }
 };
 
+// One tile of queries, and the state of its online softmax.
 struct rotate_work : rotate_shape {
     float * row;
+    float * key;
     float * centre;
     float * queries;
+    float * factors; // of each query's products
+    float * biases;  // by token
     float * weights;
+    float * maxima;
+    float * totals;
+    float * sums;
 
     rotate_work(const ggml_tensor * dst, attn_arena & arena) : rotate_shape(dst) {
         row     = arena.take<float>(std::max(d, dv));
+        key     = arena.take<float>(d);
         centre  = arena.take<float>(d);
         queries = arena.take<float>(TILE*d);
-        weights = arena.take<float>(n);
+        factors = arena.take<float>(TILE);
+        biases  = arena.take<float>(TILE*PANEL);
+        weights = arena.take<float>(TILE*PANEL);
+        maxima  = arena.take<float>(TILE);
+        totals  = arena.take<float>(TILE);
+        sums    = arena.take<float>(TILE*dv);
     }
 };
+
+bool shows_any(int64_t n, const float * biases) {
+    return std::any_of(biases, biases + n, [](float bias) { return bias != -INFINITY; });
+}
 
 struct rotate_slice {
     const ggml_compute_params * params;
@@ -87,75 +116,142 @@ struct rotate_slice {
     const rotate_head &         head;
     const rotate_work &         w;
 
-    float bias(int64_t token, int64_t column) const {
-        const ggml_tensor * mask = dst->src[GGML_ATTN_SRC_MASK];
-        return mask ? GGML_CPU_FP16_TO_FP32(((const ggml_fp16_t *) (attn_rows::start(mask, 0, i3) + token*mask->nb[1]))[column]) : 0.0f;
+    // One token's mask for the panel that starts at `column`.
+    void read_mask(float * biases, int64_t token, int64_t column) const {
+        const int64_t count = std::min(PANEL, w.n - column);
+
+        if (const ggml_tensor * mask = dst->src[GGML_ATTN_SRC_MASK]) {
+            ggml_cpu_fp16_to_fp32((const ggml_fp16_t *) (attn_rows::start(mask, 0, i3) + token*mask->nb[1]) + column, biases, count);
+        } else {
+            std::fill_n(biases, count, 0.0f);
+        }
+        std::fill(biases + count, biases + PANEL, -INFINITY);
     }
 
     void find_seen() const {
-        for (int64_t j = params->ith; j < w.n; j += params->nth) {
-            head.seen[j] = false;
-            for (int64_t token = dst->ne[2] - 1; token >= 0 && !head.seen[j]; --token) {
-                head.seen[j] = bias(token, j) != -INFINITY;
+        for (int64_t column = params->ith*PANEL; column < w.n; column += params->nth*PANEL) {
+            bool * seen = head.seen + column;
+
+            std::fill_n(seen, PANEL, false);
+            for (int64_t token = dst->ne[2] - 1; token >= 0 && std::count(seen, seen + PANEL, true) < PANEL; --token) {
+                read_mask(w.biases, token, column);
+                for (int64_t j = 0; j < PANEL; ++j) {
+                    seen[j] |= w.biases[j] != -INFINITY;
+                }
             }
         }
         ggml_barrier(params->threadpool);
     }
 
-    void round_keys(int64_t i2) const {
+    void read_row(float * out, const attn_rows & rows, int64_t column) const {
         const ggml_tensor * list = dst->src[GGML_ATTN_SRC_ROWS];
-        const attn_rows     k(dst->src[GGML_ATTN_SRC_K], i2, i3);
-        const attn_rows     v(dst->src[GGML_ATTN_SRC_V], i2, i3);
 
-        for (int64_t j = params->ith; j < w.n; j += params->nth) {
-            if (head.seen[j]) {
-                const int64_t row = list ? ((const int32_t *) list->data)[i3*w.n + j] : j;
-
-                round_to_f16(w.d,  head.keys   + j*w.d,  k.get(row, w.row));
-                round_to_f16(w.dv, head.values + j*w.dv, v.get(row, w.row));
-            }
+        if (head.seen[column]) {
+            round_to_f16(rows.n, out, rows.get(list ? ((const int32_t *) list->data)[i3*w.n + column] : column, w.row));
+        } else {
+            std::fill_n(out, rows.n, 0.0f);
         }
-        ggml_barrier(params->threadpool);
+    }
+
+    void round_keys(int64_t i2) const {
+        const attn_rows k(dst->src[GGML_ATTN_SRC_K], i2, i3);
+        const attn_rows v(dst->src[GGML_ATTN_SRC_V], i2, i3);
 
         int count = 0;
         std::fill_n(w.centre, w.d, 0.0f);
         for (int i = 0; i < GGML_ATTN_ROTATE_SAMPLES; ++i) {
-            if (const int64_t j = GGML_ATTN_ROTATE_SAMPLE(i, w.n); head.seen[j]) {
-                ggml_vec_acc_f32(w.d, w.centre, head.keys + j*w.d);
-                ++count;
-            }
+            const int64_t j = GGML_ATTN_ROTATE_SAMPLE(i, w.n);
+
+            read_row(w.key, k, j);
+            ggml_vec_acc_f32(w.d, w.centre, w.key);
+            count += head.seen[j];
         }
         ggml_vec_scale_f32(w.d, w.centre, 1.0f/std::max(count, 1));
 
-        for (int64_t j = params->ith; j < w.n; j += params->nth) {
-            head.steps[j] = 0.0f;
-            if (head.seen[j]) {
-                ggml_vec_sub_f32(w.d, head.codes + j*w.d, head.keys + j*w.d, w.centre);
-                head.steps[j] = round_rotated(w.d, head.codes + j*w.d);
+        for (int64_t column = params->ith*PANEL; column < w.n; column += params->nth*PANEL) {
+            for (int64_t j = column; j < column + PANEL; ++j) {
+                read_row(head.values + j*w.dv, v, j);
+                read_row(w.key, k, j);
+                head.transpose(head.keys, j, w.key);
+
+                ggml_vec_sub_f32(w.d, w.key, w.key, w.centre);
+                head.steps[j] = head.seen[j] ? round_rotated(w.d, w.key) : 0.0f;
+                head.transpose(head.codes, j, w.key);
             }
+            const float * values = head.values + column*w.dv;
+
+            head.finite[column/PANEL] = std::all_of(values, values + PANEL*w.dv, [](float x) { return std::isfinite(x); });
         }
         ggml_barrier(params->threadpool);
     }
 
-    // The logits are `factor` times the products with `keys`, and times their `steps` if there are any.
-    void attend(float * out, int64_t token, const float * query, float factor, const float * keys, const float * steps) const {
-        bool sees_any = false;
-        for (int64_t j = 0; j < w.n; ++j) {
-            w.weights[j] = bias(token, j);
-            if (w.weights[j] != -INFINITY) {
-                w.weights[j] += factor*(steps ? steps[j] : 1.0f)*attn_dot(w.d, query, keys + j*w.d);
-                sees_any      = true;
-            }
+    // Replaces query i's products with a panel by its weights. `steps` are the keys', if they are codes.
+    void weigh(int64_t i, const float * biases, const float * steps) const {
+        float * x = w.weights + i*PANEL;
+
+        if (!shows_any(PANEL, biases)) {
+            std::fill_n(x, PANEL, 0.0f);
+            return;
+        }
+        if (steps) {
+            ggml_vec_mul_f32(PANEL, x, x, steps);
+        }
+        ggml_vec_scale_f32(PANEL, x, w.factors[i]);
+        ggml_vec_acc_f32(PANEL, x, biases);
+        for (int64_t j = 0; j < PANEL; ++j) {
+            x[j] = biases[j] == -INFINITY ? -INFINITY : x[j];
         }
 
-        std::fill_n(out, w.dv, 0.0f);
-        if (sees_any) {
-            attn_soft_max(w.n, w.weights);
-            for (int64_t j = 0; j < w.n; ++j) {
-                if (head.seen[j] && w.weights[j] != 0.0f) {
-                    ggml_vec_mad_f32(w.dv, out, head.values + j*w.dv, w.weights[j]);
-                }
+        float max;
+        ggml_vec_max_f32(PANEL, &max, x);
+        if (max > w.maxima[i]) {
+            const float shrink = expf(w.maxima[i] - max);
+
+            ggml_vec_scale_f32(w.dv, w.sums + i*w.dv, shrink);
+            w.totals[i] *= shrink;
+            w.maxima[i]  = max;
+        }
+        w.totals[i] += ggml_vec_soft_max_f32(PANEL, x, x, w.maxima[i]);
+    }
+
+    void add_values(int64_t count, int64_t column) const {
+        const float * values = head.values + column*w.dv;
+
+        if (head.finite[column/PANEL]) {
+            simd_gemm(w.sums, w.weights, values, count, PANEL, w.dv);
+            return;
+        }
+        // A weight of zero has to hide such a value.
+        for (int64_t i = 0; i < count*PANEL; ++i) {
+            if (w.weights[i] != 0.0f) {
+                ggml_vec_mad_f32(w.dv, w.sums + i/PANEL*w.dv, values + i % PANEL*w.dv, w.weights[i]);
             }
+        }
+    }
+
+    // The queries from `first` on, of which each token has `group`.
+    void attend(int64_t first, int64_t count, int64_t group, bool is_exact) const {
+        const int64_t first_token = first/group;
+        const int64_t n_tokens    = (first + count - 1)/group - first_token + 1;
+
+        std::fill_n(w.maxima, count, -INFINITY);
+        std::fill_n(w.totals, count, 0.0f);
+        std::fill_n(w.sums, count*w.dv, 0.0f);
+
+        for (int64_t column = 0; column < w.n; column += PANEL) {
+            for (int64_t t = 0; t < n_tokens; ++t) {
+                read_mask(w.biases + t*PANEL, first_token + t, column);
+            }
+            if (!shows_any(n_tokens*PANEL, w.biases)) {
+                continue;
+            }
+
+            std::fill_n(w.weights, count*PANEL, 0.0f);
+            simd_gemm(w.weights, w.queries, (is_exact ? head.keys : head.codes) + column*w.d, count, w.d, PANEL);
+            for (int64_t i = 0; i < count; ++i) {
+                weigh(i, w.biases + ((first + i)/group - first_token)*PANEL, is_exact ? nullptr : head.steps + column);
+            }
+            add_values(count, column);
         }
     }
 
@@ -171,24 +267,27 @@ struct rotate_slice {
 
             const auto query = [&](int64_t i) { return attn_rows(q, i2*group + (first + i) % group, i3).get((first + i)/group, w.row); };
 
-            float steps[TILE];
             for (int64_t i = 0; i < count; ++i) {
                 std::copy_n(query(i), w.d, w.queries + i*w.d);
-                steps[i] = round_rotated(w.d, w.queries + i*w.d);
+                w.factors[i] = round_rotated(w.d, w.queries + i*w.d);
             }
-            const float q_step   = *std::max_element(steps, steps + count);
+            const float q_step   = *std::max_element(w.factors, w.factors + count);
             const bool  is_exact = fabsf(scale)*sqrtf(w.d)*q_step*k_step > GGML_ATTN_ROTATE_BOUND;
 
             for (int64_t i = 0; i < count; ++i) {
-                const int64_t token = (first + i)/group;
-                float *       out   = attn_result(dst, i2*group + (first + i) % group, token, i3);
-
                 if (is_exact) {
-                    round_to_f16(w.d, w.row, query(i));
-                    attend(out, token, w.row, scale, head.keys, nullptr);
-                } else {
-                    attend(out, token, w.queries + i*w.d, scale*steps[i], head.codes, head.steps);
+                    round_to_f16(w.d, w.queries + i*w.d, query(i));
                 }
+                w.factors[i] = is_exact ? scale : scale*w.factors[i];
+            }
+
+            attend(first, count, group, is_exact);
+
+            for (int64_t i = 0; i < count; ++i) {
+                float * out = attn_result(dst, i2*group + (first + i) % group, (first + i)/group, i3);
+
+                std::copy_n(w.sums + i*w.dv, w.dv, out);
+                ggml_vec_scale_f32(w.dv, out, w.totals[i] == 0.0f ? 0.0f : 1.0f/w.totals[i]);
             }
         }
         ggml_barrier(params->threadpool);
