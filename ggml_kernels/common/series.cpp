@@ -27,14 +27,19 @@ std::vector<std::string> lossy_settings() {
     } catch (const std::runtime_error & error) {
         return { error.what() };
     }
-    if (!attn.enabled()) {
+    if (!attn.enabled() && !attn.prompt) {
         return {};
     }
 
     std::ostringstream flags;
-    flags << "--attn-transform ";
-    attn.rows > 0 ? flags << attn.rows : flags << attn.share;
-    flags << " --attn-transform-min " << attn.min_length;
+    if (attn.enabled()) {
+        flags << "--attn-transform ";
+        (attn.rows > 0 ? flags << attn.rows : flags << attn.share) << ' ';
+    }
+    if (attn.prompt) {
+        flags << "--attn-transform-prompt on ";
+    }
+    flags << "--attn-transform-min " << attn.min_length;
     return { flags.str() };
 }
 
@@ -73,5 +78,8 @@ common_lossy_counter::~common_lossy_counter() {
 std::string common_lossy_counter::to_metrics() {
     return "# HELP llamacpp:lossy_tokens_total Number of tokens decoded with lossy attention\n"
            "# TYPE llamacpp:lossy_tokens_total counter\n"
-           "llamacpp:lossy_tokens_total " + std::to_string(n_lossy_tokens) + "\n";
+           "llamacpp:lossy_tokens_total " + std::to_string(n_lossy_tokens) + "\n"
+           "# HELP llamacpp:lossy_prompt_tokens_total Number of prompt tokens read with lossy attention\n"
+           "# TYPE llamacpp:lossy_prompt_tokens_total counter\n"
+           "llamacpp:lossy_prompt_tokens_total " + std::to_string(llama_attn_transform_n_prompt_tokens()) + "\n";
 }

@@ -27,7 +27,7 @@ class common_lossy_counter {
     explicit common_lossy_counter(const llama_context * ctx);
     ~common_lossy_counter();
 
-    // the total, in Prometheus' text format
+    // the total, and that of prompts, in Prometheus' text format
     static std::string to_metrics();
 
   private:

@@ -57,6 +57,11 @@ const char * parse_min_length(const std::string & text, llama_attn_settings & se
     return nullptr;
 }
 
+const char * parse_prompt(const std::string & text, llama_attn_settings & settings) {
+    settings.prompt = text == "on" || text == "1";
+    return settings.prompt || text == "off" || text == "0" ? nullptr : "the switch for prompts must be on or off";
+}
+
 std::mutex mutex;
 
 struct setting {
@@ -86,8 +91,9 @@ struct setting {
     }
 };
 
-setting budget     = { "LLAMA_ATTN_TRANSFORM",     parse_budget,     {} };
-setting min_length = { "LLAMA_ATTN_TRANSFORM_MIN", parse_min_length, {} };
+setting budget     = { "LLAMA_ATTN_TRANSFORM",        parse_budget,     {} };
+setting min_length = { "LLAMA_ATTN_TRANSFORM_MIN",    parse_min_length, {} };
+setting prompt     = { "LLAMA_ATTN_TRANSFORM_PROMPT", parse_prompt,     {} };
 
 }
 
@@ -104,6 +110,7 @@ llama_attn_settings llama_attn_settings::current() {
 
     ::budget.read(settings);
     ::min_length.read(settings);
+    ::prompt.read(settings);
 
     return settings;
 }
@@ -114,4 +121,8 @@ const char * llama_attn_transform_set_budget(const char * text) {
 
 const char * llama_attn_transform_set_min_length(const char * text) {
     return min_length.set(text);
+}
+
+const char * llama_attn_transform_set_prompt(const char * text) {
+    return prompt.set(text);
 }

@@ -10,6 +10,9 @@ struct llama_attn_settings {
 
     uint32_t min_length = 8192;
 
+    bool prompt = false;
+
+    // for decode steps
     bool enabled() const { return share > 0.0 || rows > 0; }
 
     // throws if an environment variable that no setter has overridden is malformed

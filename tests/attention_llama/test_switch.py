@@ -3,6 +3,7 @@
 import json
 import re
 
+import numpy as np
 import pytest
 
 from harness import process
@@ -14,6 +15,19 @@ from harness.source import series
 
 DEPTH, STEPS = 400, 8
 ON = ("--attn-transform", "1/8", "--attn-transform-min", "256")
+PROMPT_ON = ("--attn-transform-prompt", "on", *ON[2:])
+# A step's result has one query in each slice. The first field of the parameters is the thread.
+COUNT_NODES = """
+long write(int, const void *, unsigned long);
+bool ggml_is_matrix(const void *);
+void ggml_compute_forward_attn(const int * parameters, void * node) {
+    const char * ggml_op_desc(const void *);
+    if (*parameters == 0 && strcmp(ggml_op_desc(node), "ATTN_TRANSFORM") == 0) {
+        ggml_is_matrix(node) ? write(2, "<step>", 6) : write(2, "<prompt>", 8);
+    }
+    ((decltype(&ggml_compute_forward_attn)) dlsym(dlopen("libggml-cpu.so", RTLD_NOW), __func__))(parameters, node);
+}
+"""
 NO_OP = """
 const char * ggml_op_desc(const void *);
 bool ggml_backend_dev_supports_op(void * device, const void * op) {
@@ -133,6 +147,55 @@ def test_the_server_transforms_what_it_generates_in_long_slots(cpu_build, models
 
     differs = [abs(a - b) > 1e-3 for a, b in zip(log_probabilities("1/8"), log_probabilities("off"), strict=True)]
     assert differs == [False, True, False, False]
+
+
+@pytest.fixture
+def prompt_nodes(complete):
+    """Runs llama-completion, and counts the ubatches' layers that the CPU transformed, for prompts and for steps."""
+
+    def count(*flags, stand_in="", **variables):
+        done = complete(*flags, stand_in=COUNT_NODES + stand_in, **variables)
+        assert done.returncode == 0, process.describe_failure(done)
+        return done.stderr.count("<prompt>"), done.stderr.count("<step>"), done.stderr
+
+    return count
+
+
+def test_the_switch_for_prompts_acts_on_them_alone_and_combines_with_that_for_steps(prompt_nodes):
+    layers, steps, _ = prompt_nodes(*PROMPT_ON)
+    assert (layers > 0, steps) == (True, 0)
+    assert prompt_nodes(*PROMPT_ON, *ON[:2])[:2] == (layers, layers * STEPS)
+    assert prompt_nodes(*ON)[:2] == (0, layers * STEPS)
+    assert prompt_nodes(*ON[2:], LLAMA_ATTN_TRANSFORM_PROMPT="on")[0] == layers
+
+
+@pytest.mark.parametrize(
+    ("model", "options"),
+    [("plain", ["--seqs", 2]), ("plain", ["--seqs", 2, "--unified"]), ("hybrid", ["--cache", "q8_0"])],
+)
+def test_a_transformed_prompt_moves_the_logits_only_a_little(run, models, tmp_path, model, options):
+    def logits(**variables):
+        size = ["--prompt", 512, "--ubatch", 512, "--prompt-logits", "--steps", 2, *options]
+        done = run(DECODE_LOGITS, "--device", "CPU", "--model", models[model], *size, "--out", out, **variables)
+        assert done.returncode == 0, process.describe_failure(done)
+        return np.fromfile(out, np.float32)
+
+    out = tmp_path / "logits"
+    exact, found = logits(), logits(LLAMA_ATTN_TRANSFORM_PROMPT="on", LLAMA_ATTN_TRANSFORM_MIN="1")
+    assert 0 < np.linalg.norm(found - exact) / np.linalg.norm(exact) < 0.02
+
+
+def test_what_keeps_a_prompt_exact(prompt_nodes):
+    assert prompt_nodes(*PROMPT_ON[:2])[0] == 0
+    assert prompt_nodes(*PROMPT_ON, "-ub", "128")[0] == 0
+    assert prompt_nodes(*PROMPT_ON, GGML_CUDA_ATTN_TRANSFORM_LEGACY="1")[0] == 0
+    layers, _, log = prompt_nodes(*PROMPT_ON, stand_in=NO_OP)
+    assert (layers, log.count("attn_transform_prompt: declined")) == (0, 1)
+
+
+def test_a_bad_switch_for_prompts_is_explained(complete, bench):
+    for done in (complete(PROMPT_ON[0], "1/8"), bench(PROMPT_ON[0], "1/8")):
+        assert (done.returncode, "must be on or off" in done.stderr) == (1, True)
 
 
 def test_a_flag_overrides_the_variable(complete):

@@ -28,6 +28,7 @@ def test_the_version_names_the_patches_that_are_off_with_their_dependents(cpu_bu
     assert {"matvec", "siblings", "tri"} <= set(off)
     assert "prep" not in off
     assert "lossy: --attn-transform 0.125 " in said(LLAMA_ATTN_TRANSFORM="1/8")
+    assert "lossy: --attn-transform-prompt on --attn-transform-min 8192" in said(LLAMA_ATTN_TRANSFORM_PROMPT="on")
     assert "lossy: none" in said(LLAMA_ATTN_TRANSFORM="1/8", GGML_CUDA_ATTN_TRANSFORM_LEGACY="1")
 
 
@@ -37,16 +38,17 @@ def command(build, *flags):
 
 def test_the_server_names_them_too_and_counts_lossy_tokens(cpu_build, tmp_path):
     flags = ["--metrics", "--log-file", tmp_path / "log", "--attn-transform", "32", "--attn-transform-min", "256"]
-    env = arms.patched(cpu_build).env(GGML_CUDA_TRI_LEGACY="1")
+    env = arms.patched(cpu_build).env(GGML_CUDA_TRI_LEGACY="1", LLAMA_ATTN_TRANSFORM_PROMPT="on")
     with server.running(command(cpu_build, "-fa", "on", *flags), env, 300) as running:
 
         def lossy_tokens_after(length):
             running.complete({"prompt": [100] * length, "n_predict": 5, "ignore_eos": True, "cache_prompt": False})
-            return re.findall(r"^llamacpp:lossy_tokens_total (\d+)$", running.client.get("/metrics").text, re.M)
+            metrics = running.client.get("/metrics").text
+            return " ".join(re.findall(r"^llamacpp:lossy_(?:prompt_)?tokens_total (\d+)$", metrics, re.M))
 
-        lossy = "--attn-transform 32 --attn-transform-min 256"
+        lossy = "--attn-transform 32 --attn-transform-prompt on --attn-transform-min 256"
         assert running.client.get("/props").json()["series"] == {"name": NAME, "patches_off": ["tri"], "lossy": [lossy]}
-        assert [lossy_tokens_after(length) for length in (16, 300, 300)] == [["0"], ["4"], ["8"]]
+        assert [lossy_tokens_after(length) for length in (16, 300, 300)] == ["0 0", "4 300", "8 600"]
     assert f"series: {NAME}; patches off: tri; lossy: {lossy}" in (tmp_path / "log").read_text()
 
 
