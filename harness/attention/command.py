@@ -43,6 +43,7 @@ class Decoding:
     steps: int | None
     cache: str | None
     budgets: list[str]
+    prompt: bool = False
 
 
 def run_evaluation(chosen: Problems, *, cpu: bool, full: bool, output: Path | None, resume: bool) -> result.Result:
@@ -89,6 +90,7 @@ def run_quality(
         tokens=chosen.tokens or data.tokens,
         steps=chosen.steps or data.steps,
         cache=chosen.cache or data.cache,
+        prompt=chosen.prompt or data.prompt,
         texts=[each.name for each in texts],
         retrieval=replace(data.retrieval, text=filler.name),
     )

@@ -17,6 +17,9 @@ CACHES = ("f16", "q8_0")
 CONTROL = "1/1"
 """This budget loses nothing, so its divergence is that of rounding alone."""
 
+PROMPT = "prompt"
+"""The run whose prompt is transformed, and whose decode steps are exact."""
+
 _LEAST_ROWS = 16
 _MANUAL = "harness/attention/config.py"
 
@@ -99,6 +102,8 @@ class Quality:
     max_kl: dict[str, float]
     retrieval: Retrieval
     cache: str = "f16"
+    prompt: bool = False
+    max_prompt_kl: float = 0.002
 
     def __post_init__(self) -> None:
         if self.cache not in CACHES:
@@ -109,6 +114,11 @@ class Quality:
             raise ValueError("it needs a text and a budget")
         for budget in self.max_kl:
             self.rows(budget)
+
+    @property
+    def limits(self) -> dict[str, float]:
+        """The target of each run that has one."""
+        return self.max_kl | ({PROMPT: self.max_prompt_kl} if self.prompt else {})
 
     def rows(self, budget: str) -> float:
         """How many of the context's rows a budget keeps exact. As for --attn-transform, it is a share or a count."""

@@ -5,7 +5,7 @@ import json
 import os
 import tempfile
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from harness import paths, process
+from harness.attention.config import PROMPT
 from harness.attention.inputs import Capture
 from harness.attention.reference import Array
 from harness.build.builds import Build
@@ -26,6 +27,7 @@ REWIND = -1
 """Among the tokens of the decode steps, this one goes back to the end of the prefix."""
 MAX_TEXT_BYTES = 256 << 20
 
+_AT_ANY_LENGTH = {"LLAMA_ATTN_TRANSFORM_MIN": "1"}
 _CHARACTERS_A_TOKEN = 8
 # The last tokens of a text that was cut may differ from those of the whole.
 _SPARE_TOKENS = 256
@@ -53,11 +55,15 @@ class Text:
 
 @dataclass(frozen=True)
 class Decoded:
-    """Each step's logits, the nodes that the steps computed by op, and llama.cpp's counts of transformed attention."""
+    """Each step's logits, the nodes that the steps computed by op, and llama.cpp's counts of transformed attention.
+
+    `prompt_ops` has the nodes that computed the prefix, whenever that was.
+    """
 
     logits: Array
     ops: dict[str, int]
     counts: dict[str, int]
+    prompt_ops: dict[str, int] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -104,21 +110,26 @@ class Model:
         heads, spans = np.split(kept, [3 * count * sizes[0]], axis=1)
         return Capture(heads.reshape(len(kept), 3, count, -1), source, spans.reshape(-1, count, 2).astype(np.int32))
 
-    def state_path(self, prefix: Sequence[int], cache: str = "f16") -> Path:
-        """Where the KV cache of a prefix is kept. Prefill is exact, so it serves every budget of one build."""
-        key = [self.sha256, self.build.info, arms.device(self.build), cache, list(prefix)]
+    def state_path(self, prefix: Sequence[int], cache: str, switches: dict[str, str]) -> Path:
+        """Where the KV cache of a prefix is kept. It depends on the kernels, and on the switches for prompts."""
+        key = [self.sha256, self.build.info, arms.device(self.build), cache, switches, list(prefix)]
         return paths.home() / "states" / hashlib.sha256(json.dumps(key, sort_keys=True).encode()).hexdigest()[:32]
 
     def decode(self, prefix: list[int], steps: list[int], budget: str | None, cache: str = "f16") -> Decoded:
-        """One decode step a token. `budget` is as for --attn-transform, and None is exact attention."""
-        state = self.state_path(prefix, cache)
-        if not state.exists():
+        """One decode step a token. `budget` is as for --attn-transform, or PROMPT, and None is exact attention."""
+        switches = {"LLAMA_ATTN_TRANSFORM_PROMPT": "on", **_AT_ANY_LENGTH} if budget == PROMPT else {}
+        state = self.state_path(prefix, cache, switches)
+        nodes = state.with_suffix(".json")
+        if not (state.exists() and nodes.exists()):
             note(f"  reading a prompt of {len(prefix)} tokens")
             with paths.atomic_write(state) as partial:
-                self._run_on_tokens("decode", prefix, str(len(prefix)), partial, cache)
-        env = {"LLAMA_ATTN_TRANSFORM": budget, "LLAMA_ATTN_TRANSFORM_MIN": "1"} if budget else {}
+                reply, _ = self._run_on_tokens("decode", prefix, str(len(prefix)), partial, cache, **switches)
+            paths.write_if_changed(nodes, json.dumps(reply["prompt_ops"]).encode())
+        env = {"LLAMA_ATTN_TRANSFORM": budget, **_AT_ANY_LENGTH} if budget and budget != PROMPT else {}
         reply, logits = self._run_on_tokens("decode", prefix + steps, str(len(prefix)), state, cache, **env)
-        return Decoded(logits.reshape(-1, reply["vocab"]), reply["ops"], reply["counts"])
+        return Decoded(
+            logits.reshape(-1, reply["vocab"]), reply["ops"], reply["counts"], json.loads(nodes.read_bytes())
+        )
 
     def _run_on_tokens(self, mode: str, tokens: list[int], *args: str | Path, **env: str) -> tuple[Any, Array]:
         threads = self.threads or len(os.sched_getaffinity(0))

@@ -1,8 +1,8 @@
 """`harness quality`: what transformed attention does to a real model's decode steps.
 
 The start of each text is read as an exact prompt, and its next tokens are decoded one by one: with exact attention, and
-then at each budget with all layers transformed. A prompt's KV cache is kept in the cache's states/, which takes 0.3 GB
-a text for a 360M model at 8192 tokens.
+then at each budget with all layers transformed. One more run can transform the prompt instead.
+A prompt's KV cache is kept in the cache's states/, which takes 0.3 GB a text for a 360M model at 8192 tokens.
 """
 
 import hashlib
@@ -16,7 +16,7 @@ import numpy as np
 import scipy
 
 from harness.attention import retrieval
-from harness.attention.config import CONTROL, Quality
+from harness.attention.config import CONTROL, PROMPT, Quality
 from harness.attention.model import REWIND, Decoded, Model, Text
 from harness.attention.quality_result import FORMAT, KIND, ModelResult, Proof, Result, RetrievalRun, TextRun
 from harness.attention.reference import Array
@@ -34,8 +34,17 @@ def prove(decoded: Decoded, steps: int, budget: str) -> Proof:
     """Raises CheckFailed unless every layer of every step took the path that `budget` stands for."""
     counts = decoded.counts
     share = counts["n_rows_exact"] / counts["n_rows"] if counts["n_rows"] else 1.0
-    proof = Proof(steps, decoded.ops.get(_EXACT_OP, 0), decoded.ops.get(_TRANSFORMED_OP, 0), counts["n_tokens"], share)
-    if budget == EXACT:
+    (exact, transformed), (prompt_exact, prompt_transformed) = (
+        (ops.get(_EXACT_OP, 0), ops.get(_TRANSFORMED_OP, 0)) for ops in (decoded.ops, decoded.prompt_ops)
+    )
+    proof = Proof(steps, exact, transformed, counts["n_tokens"], share, prompt_exact, prompt_transformed)
+    # The last ubatch of a prompt may be too short, and has as many nodes as a step.
+    if not (prompt_transformed and prompt_exact * steps <= exact if budget == PROMPT else not prompt_transformed):
+        raise CheckFailed(
+            f"the prompt of the run '{budget}' did not take its path: it had {prompt_transformed} nodes of "
+            f"{_TRANSFORMED_OP} and {prompt_exact} of {_EXACT_OP}. docs/using.md lists the prompts that stay exact."
+        )
+    if budget in (EXACT, PROMPT):
         taken = proof.exact_nodes > 0 and proof.transformed_nodes == proof.transformed_steps == 0
     else:
         taken = proof.transformed_nodes > 0 and proof.exact_nodes == 0 and proof.transformed_steps == steps
@@ -72,7 +81,7 @@ def run(models: Sequence[Model], texts: Sequence[Text], filler: Text, config: Qu
     result.save(path)
 
     def runs(model: Model, label: str, prefix: list[int], steps: list[int]) -> Iterator[tuple[str, Array, Proof]]:
-        for budget in dict.fromkeys((EXACT, CONTROL, *config.max_kl)):
+        for budget in dict.fromkeys((EXACT, CONTROL, *config.limits)):
             note(f"{model.path.name}, {label}, {budget}")
             decoded = model.decode(prefix, steps, None if budget == EXACT else budget, config.cache)
             yield budget, decoded.logits, prove(decoded, len(steps) - steps.count(REWIND), budget)

@@ -9,18 +9,21 @@ from harness.execute.conditions import Conditions
 from harness.result_file import read, write
 
 KIND = "attention-quality"
-FORMAT = 1
+FORMAT = 2
+"""Format 1 has no run with a transformed prompt, and takes the defaults."""
 
 
 @dataclass(frozen=True)
 class Proof:
-    """The attention nodes that a run's steps computed, and llama.cpp's own counts of what it transformed."""
+    """The attention nodes that a run's steps and prompt computed, and llama.cpp's own counts of what it transformed."""
 
     steps: int
     exact_nodes: int
     transformed_nodes: int
     transformed_steps: int
     exact_share_of_rows: float
+    prompt_exact_nodes: int = 0
+    prompt_transformed_nodes: int = 0
 
 
 @dataclass(frozen=True)
@@ -89,7 +92,7 @@ class Result:
             f"{model.name} at {budget}: a KL divergence of {kl:.4f} is above {limit:g}"
             + (f", besides the {floor:.4f} of rounding" if (floor := model.kl(CONTROL)) else "")
             for model in self.models
-            for budget, limit in self.config.max_kl.items()
+            for budget, limit in self.config.limits.items()
             if (kl := model.excess(budget) or 0) > limit
         ]
 

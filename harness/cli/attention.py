@@ -62,9 +62,10 @@ def quality_command(
     budget: Annotated[
         list[str] | None, typer.Option(metavar="SHARE", help="Such as 1/16, instead of 1/8 and 1/4. Repeatable.")
     ] = None,
+    prompt: Annotated[bool, typer.Option("--prompt", help="Also measure --attn-transform-prompt.")] = False,
 ) -> None:
     """Measure a model's KL divergence from exact attention at each budget, and its retrieval of several keys."""
-    decoding = command.Decoding(text or [], tokens, steps, cache, budget or [])
+    decoding = command.Decoding(text or [], tokens, steps, cache, budget or [], prompt)
     show(command.run_quality(models, decoding, cpu=cpu, threads=threads, output=output))
 
 

@@ -17,6 +17,7 @@
 #include <map>
 #include <stdexcept>
 #include <string>
+#include <utility>
 #include <vector>
 
 namespace {
@@ -207,6 +208,14 @@ bool count_op(ggml_tensor * node, bool /*ask*/, void * data) {
     return false;
 }
 
+std::string json_counts(const op_counts & ops) {
+    std::string nodes;
+    for (const auto & [name, count] : ops) {
+        nodes += (nodes.empty() ? "\"" : ", \"") + name + "\": " + std::to_string(count);
+    }
+    return "{" + nodes + "}";
+}
+
 void run(const std::vector<std::string> & args) {
     if (args.size() == 2 && args[0] == "tokenize") {
         tokenize(args[1]);
@@ -232,7 +241,7 @@ void run(const std::vector<std::string> & args) {
         op_counts ops;
         session   model(args[1], args[2], threads, n, PROMPT_BATCH, cache_type(args[7]), count_op, &ops);
         model.prefill({ all.begin(), all.begin() + n_prefix }, args[6]);
-        ops.clear();
+        const op_counts prompt_ops = std::exchange(ops, {});
         for (int i = n_prefix; i < n; i++) {
             if (all[i] == REWIND) {
                 model.rewind(n_prefix);
@@ -241,14 +250,10 @@ void run(const std::vector<std::string> & args) {
             }
         }
 
-        std::string nodes;
-        for (const auto & [name, count] : ops) {
-            nodes += (nodes.empty() ? "\"" : ", \"") + name + "\": " + std::to_string(count);
-        }
         const llama_attn_transform_stats stats = model.stats();
-        printf("{\"vocab\": %d, \"ops\": {%s}, "
+        printf("{\"vocab\": %d, \"prompt_ops\": %s, \"ops\": %s, "
                "\"counts\": {\"n_tokens\": %" PRIu64 ", \"n_rows\": %" PRIu64 ", \"n_rows_exact\": %" PRIu64 "}}\n",
-               model.vocab_size(), nodes.c_str(), stats.n_tokens, stats.n_rows, stats.n_rows_exact);
+               model.vocab_size(), json_counts(prompt_ops).c_str(), json_counts(ops).c_str(), stats.n_tokens, stats.n_rows, stats.n_rows_exact);
     }
     require(out.flush().good(), "cannot write " + args[4]);
 }

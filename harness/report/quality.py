@@ -39,7 +39,7 @@ def _text_cells(run: TextRun) -> list[str]:
 def _budget_cells(model: ModelResult, run: RetrievalRun, config: Quality) -> list[str]:
     probability = statistics.fmean(run.probabilities.values() or [0])
     cells = [run.budget, f"{len(run.found)} of {len(run.probabilities)}", f"{probability:.3f}"]
-    kl, excess, limit = model.kl(run.budget), model.excess(run.budget), config.max_kl.get(run.budget)
+    kl, excess, limit = model.kl(run.budget), model.excess(run.budget), config.limits.get(run.budget)
     if kl is None or run.budget == EXACT:
         return [*cells, "", "", "", ""]
     if excess is None or limit is None:

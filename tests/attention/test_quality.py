@@ -81,9 +81,35 @@ def test_a_quantized_cache_has_its_own_prompts_and_is_named_in_the_report(model,
     assert (refused.returncode, refused.stderr.count("\n"), "Choose from: f16, q8_0" in refused.stderr) == (2, 1, True)
 
 
+def test_a_transformed_prompt_is_read_for_itself_and_proved(model, text, harness, tmp_path):
+    size = ["--tokens", 1024, "--steps", 4, "--threads", 1, "--budget", "1/4"]
+    ran = harness("quality", model.path, "--cpu", "--text", text, *size, "--prompt", "-o", "q.json")
+    exact, *_, prompt = quality_result.load(tmp_path / "q.json").models[0].texts
+    assert prompt.budget == config.PROMPT, ran.stderr
+    assert 0 < prompt.kl < 0.002
+    assert (prompt.proof.prompt_transformed_nodes, prompt.proof.prompt_exact_nodes) == (
+        exact.proof.prompt_exact_nodes,
+        0,
+    )
+
+
 def test_other_kernels_do_not_share_a_saved_prompt(model):
     other = replace(model, build=replace(model.build, info=model.build.info | {"series": "another"}))
-    assert other.state_path([1]) != model.state_path([1])
+    assert other.state_path([1], "f16", {}) != model.state_path([1], "f16", {})
+
+
+@pytest.mark.parametrize(
+    ("budget", "prompt_ops"),
+    [
+        ("prompt", {"FLASH_ATTN_EXT": 2}),
+        ("prompt", {"ATTN_TRANSFORM": 2, "FLASH_ATTN_EXT": 4}),
+        ("exact", {"ATTN_TRANSFORM": 2}),
+    ],
+)
+def test_a_prompt_that_took_the_other_path_fails(budget, prompt_ops):
+    counts = {"n_tokens": 0, "n_rows": 0, "n_rows_exact": 0}
+    with pytest.raises(CheckFailed, match=r"the prompt .* did not take its path"):
+        quality.prove(Decoded(np.zeros((4, 2)), {"FLASH_ATTN_EXT": 8}, counts, prompt_ops), 4, budget)
 
 
 def test_a_saved_prompt_and_a_rewind_give_the_logits_of_plain_decoding(model):

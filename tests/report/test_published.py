@@ -41,6 +41,8 @@ def report(capsys, *args):
         (RESULTS / "attention-quality-360m.json", 0, "0.0119"),
         (RESULTS / "attention-quality-135m-q8.json", 0, "0.0035"),
         (RESULTS / "attention-quality-360m-q8.json", 0, "0.0084"),
+        (RESULTS / "attention-quality-135m-prompt.json", 0, "0.0066"),
+        (RESULTS / "attention-quality-granite.json", 0, "0.0056"),
         (RESULTS / "fold-quality.json", 0, "12.404"),
         (EARLIER / "eval.json", 0, "0.9653"),
         (EARLIER / "quality.json", 1, "0.0346"),
