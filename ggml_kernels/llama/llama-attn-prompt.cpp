@@ -1,5 +1,6 @@
 #include "llama-attn-prompt.h"
 
+#include "llama-attn-graph.h"
 #include "llama-attn-settings.h"
 #include "llama-batch.h"
 #include "llama-ext.h"
@@ -8,7 +9,6 @@
 
 #include "ggml-attn.h"
 
-#include <algorithm>
 #include <atomic>
 
 // Rounding K takes a pass over the cache, which only this many tokens of a sequence pay for.
@@ -39,16 +39,6 @@ static ggml_tensor * decline(const char * reason) {
     return nullptr;
 }
 
-// The device that holds the cache. The CPU's buffer type names none.
-static ggml_backend_dev_t device_of(const ggml_tensor * k) {
-    const ggml_tensor * cache = k->view_src ? k->view_src : k;
-    if (!cache->buffer) {
-        return nullptr;
-    }
-    ggml_backend_dev_t dev = ggml_backend_buft_get_device(ggml_backend_buffer_get_type(cache->buffer));
-    return dev ? dev : ggml_backend_dev_by_type(GGML_BACKEND_DEVICE_TYPE_CPU);
-}
-
 ggml_tensor * llama_attn_transform_prompt(const llm_graph_context & graph, ggml_tensor * exact, int il) {
     ggml_tensor * q       = exact->src[0];
     ggml_tensor * k       = exact->src[1];
@@ -69,10 +59,12 @@ ggml_tensor * llama_attn_transform_prompt(const llm_graph_context & graph, ggml_
         return decline("the attention has sinks, ALiBi or soft-capping");
     }
 
-    ggml_backend_dev_t dev = device_of(k);
-    if (!dev || graph.cparams.training) {
+    const ggml_tensor * cache = k->view_src ? k->view_src : k;
+    if (!cache->buffer || graph.cparams.training) {
         return decline("this is not inference with a KV cache");
     }
+
+    ggml_backend_dev_t dev = llama_attn_device(cache->buffer);
     if (ggml_backend_dev_type(dev) == GGML_BACKEND_DEVICE_TYPE_META) {
         return decline("the KV cache is split by tensor");
     }
@@ -91,10 +83,7 @@ ggml_tensor * llama_attn_transform_prompt(const llm_graph_context & graph, ggml_
         return decline("the device of the KV cache has no ATTN_TRANSFORM for this attention");
     }
 
-    const auto & inputs = graph.res->inputs;
-    if (std::none_of(inputs.begin(), inputs.end(), [](const auto & input) { return dynamic_cast<token_counter *>(input.get()); })) {
-        graph.res->add_input(std::make_unique<token_counter>());
-    }
+    llama_attn_shared_input<token_counter>(graph);
 
     graph.cb(out, "attn_transform_prompt", il);
     return out;

@@ -1,5 +1,6 @@
 #include "llama-attn-transform.h"
 
+#include "llama-attn-graph.h"
 #include "llama-impl.h"
 #include "llama-memory-hybrid.h"
 #include "llama-model.h"
@@ -191,9 +192,7 @@ std::string llama_attn_transform::check_devices() {
             return "a layer of the KV cache has no heads";
         }
 
-        // the CPU's buffer type names no device
-        ggml_backend_dev_t dev = ggml_backend_buft_get_device(ggml_backend_buffer_get_type(layer.k->buffer));
-        dev = dev ? dev : ggml_backend_dev_by_type(GGML_BACKEND_DEVICE_TYPE_CPU);
+        ggml_backend_dev_t dev = llama_attn_device(layer.k->buffer);
 
         const auto  ctx = new_context(16);
         const input inp(*this, ctx.get(), { LIST_PAD, LIST_PAD/BLOCK, 1 }, 1);
@@ -448,14 +447,7 @@ ggml_tensor * llama_attn_transform::build(
         return nullptr;
     }
 
-    // the layers of a graph share one input
-    input * inp = nullptr;
-    for (const auto & other : graph.res->inputs) {
-        inp = inp ? inp : dynamic_cast<input *>(other.get());
-    }
-    if (!inp) {
-        inp = static_cast<input *>(graph.res->add_input(std::make_unique<input>(*this, graph.ctx0, cur.dims, graph.n_tokens)));
-    }
+    input * inp = llama_attn_shared_input<input>(graph, *this, graph.ctx0, cur.dims, graph.n_tokens);
 
     if (!inp->blocks) {
         return nullptr;

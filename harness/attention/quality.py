@@ -30,20 +30,28 @@ _EXACT_OP = "FLASH_ATTN_EXT"
 _TRANSFORMED_OP = "ATTN_TRANSFORM"
 
 
+def _nodes(ops: dict[str, int]) -> tuple[int, int]:
+    return ops.get(_EXACT_OP, 0), ops.get(_TRANSFORMED_OP, 0)
+
+
+def _prove_prompt(proof: Proof, budget: str) -> None:
+    exact, transformed = proof.prompt_exact_nodes, proof.prompt_transformed_nodes
+    # The last ubatch of a prompt may be too short, and has as many nodes as a step.
+    wholly = transformed > 0 and exact * proof.steps <= proof.exact_nodes
+    taken = wholly if budget == PROMPT else transformed == 0
+    if not taken:
+        raise CheckFailed(
+            f"the prompt of the run '{budget}' did not take its path: it had {transformed} nodes of "
+            f"{_TRANSFORMED_OP} and {exact} of {_EXACT_OP}. docs/using.md lists the prompts that stay exact."
+        )
+
+
 def prove(decoded: Decoded, steps: int, budget: str) -> Proof:
     """Raises CheckFailed unless every layer of every step took the path that `budget` stands for."""
     counts = decoded.counts
     share = counts["n_rows_exact"] / counts["n_rows"] if counts["n_rows"] else 1.0
-    (exact, transformed), (prompt_exact, prompt_transformed) = (
-        (ops.get(_EXACT_OP, 0), ops.get(_TRANSFORMED_OP, 0)) for ops in (decoded.ops, decoded.prompt_ops)
-    )
-    proof = Proof(steps, exact, transformed, counts["n_tokens"], share, prompt_exact, prompt_transformed)
-    # The last ubatch of a prompt may be too short, and has as many nodes as a step.
-    if not (prompt_transformed and prompt_exact * steps <= exact if budget == PROMPT else not prompt_transformed):
-        raise CheckFailed(
-            f"the prompt of the run '{budget}' did not take its path: it had {prompt_transformed} nodes of "
-            f"{_TRANSFORMED_OP} and {prompt_exact} of {_EXACT_OP}. docs/using.md lists the prompts that stay exact."
-        )
+    proof = Proof(steps, *_nodes(decoded.ops), counts["n_tokens"], share, *_nodes(decoded.prompt_ops))
+    _prove_prompt(proof, budget)
     if budget in (EXACT, PROMPT):
         taken = proof.exact_nodes > 0 and proof.transformed_nodes == proof.transformed_steps == 0
     else:
