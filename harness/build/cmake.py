@@ -78,6 +78,10 @@ class BuildFolder:
             "PATH": search_path(),
             # Paths below this one are hashed as relative, so the stock and the patched tree share compiled files.
             "CCACHE_BASEDIR": str(checkout.path.parent),
+            # ccache would otherwise hash what nvcc preprocesses for one target, and miss an edit of another's code.
+            # The namespace keeps out whatever was cached in that way.
+            "CCACHE_DEPEND": "1",
+            "CCACHE_NAMESPACE": "ggml-kernels",
             "NINJA_STATUS": "[%f/%t] ",
         }
 

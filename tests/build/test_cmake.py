@@ -5,6 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from harness import paths
 from harness.build import builds, cmake
 from harness.errors import UserError
 from harness.source import export, tree
@@ -55,6 +56,22 @@ def test_the_stock_build_shares_the_compile_cache(applied, tmp_path, monkeypatch
     monkeypatch.setenv("CCACHE_STATSLOG", str(tmp_path / "stats"))
     assert compiled(build(applied, base=True)) == {"core.c"}
     assert re.search(r"core\.c\n\w+_cache_hit", (tmp_path / "stats").read_text())
+
+
+@pytest.mark.skipif(not shutil.which("ccache"), reason="needs ccache")
+def test_an_edit_that_only_one_target_sees_is_compiled(applied, tmp_path, monkeypatch):
+    """nvcc preprocesses for one of its targets, and compiles for all."""
+    compiler = tmp_path / "cc"
+    compiler.write_text('#!/bin/sh\ncase " $* " in *" -E "*) exec cc "$@";; esac\nexec cc -DOTHER_TARGET "$@"\n')
+    compiler.chmod(0o755)
+    monkeypatch.setenv("CC", str(compiler))
+    monkeypatch.setenv("CMAKE_C_COMPILER_LAUNCHER", "ccache")
+    monkeypatch.delenv("CCACHE_DIR", raising=False)
+    for text in ("first text", "other text"):
+        (applied.root / "ggml_kernels/c/two.c").write_text(f'#ifdef OTHER_TARGET\nchar two[] = "{text}";\n#endif\n')
+        build(applied)
+        (made,) = paths.home().rglob("two.c.o")
+        assert text.encode() in made.read_bytes()
 
 
 @pytest.mark.parametrize(
