@@ -16,6 +16,7 @@ struct test_fattn_prompt : public test_case {
         SINKS,
         SOFTCAP,
         POISONED, // the rows that no query sees hold NaN
+        STEEP,    // a later tile's logits may exceed all earlier ones by more than the range of F32
     };
 
     const ggml_type  type;
@@ -55,7 +56,7 @@ struct test_fattn_prompt : public test_case {
         ggml_tensor * m = mask == NO_MASK ? nullptr : ggml_set_name(ggml_new_tensor_4d(ctx, GGML_TYPE_F16, n_rows, n_queries, 1, n_streams), "mask");
 
         // sharper than a model's, or the result would be the mean of V whatever Q is
-        const float scale   = 4.0f/sqrtf(d);
+        const float scale   = extra == STEEP ? 32.0f : 4.0f/sqrtf(d);
         const float softcap = extra == SOFTCAP ? 1.5f : 0.0f;
 
         ggml_tensor * out = mask == LISTED ?
@@ -146,6 +147,9 @@ static const bool fattn_prompt_cases_added = add_patch_cases([](test_case_list &
         cases.emplace_back(new test(GGML_TYPE_F16, d, 333, 7, 66,  1, test::CAUSAL, test::SINKS));
         cases.emplace_back(new test(GGML_TYPE_F32, d, 130, 1, 131, 1, test::NO_MASK));
         cases.emplace_back(new test(GGML_TYPE_F16, d, 515, 3, 69,  1, test::SPARSE));
+
+        cases.emplace_back(new test(GGML_TYPE_F16, d, 990,  1, 65, 2, test::CAUSAL, test::STEEP));
+        cases.emplace_back(new test(GGML_TYPE_F16, d, 9208, 4, 69, 1, test::CAUSAL, test::STEEP));
 
         cases.emplace_back(new test(GGML_TYPE_F16, d, 999, 1, 65, 1, test::NO_MASK, test::SINKS));
         cases.emplace_back(new test(GGML_TYPE_F16, d, 760, 2, 67, 1, test::WINDOW, test::POISONED));

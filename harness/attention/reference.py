@@ -26,6 +26,8 @@ _QUERIES_AT_ONCE = 256
 _PARTITION = 64
 _CENTRE_SAMPLES = 32
 _QUERY_TILE = 128
+_KEY_RUN = 64
+_KEY_GROUPS = 4
 _STEP_BOUND = 1 / 128
 _SIGN_BITS = 0x9E3779B97F4A7C15
 
@@ -175,14 +177,14 @@ def sketch(
 def rotate(q: Array, k: Array, v: Array, mask: Array | None = None, *, scale: float | None = None) -> Array:
     """Attends to all rows, with logits from Q and K in 8 bits. So n' = n and d' = d, which is a power of two.
 
-    K and V are rounded to F16. Rows that no query sees play no part.
+    Q, K and V are rounded to F16, and so are the centre and K without it. Rows that no query sees play no part.
 
     1. K loses its centre, which softmax does not notice: the mean of the seen rows among 32 evenly spaced ones.
     2. Fixed signs and the Hadamard transform rotate each row of Q and K, which spreads its large channels over all.
-    3. Each row is rounded to whole steps, of which its largest value has 127.
-    4. The queries form tiles of 128, head by head within each token. Rounding moves a logit by about 18 * scale *
-       sqrt(d) * its two steps. Where that product, without the 18, can exceed 1/128 for a tile, the tile is exact in
-       F16.
+    3. Each query, and each group of keys, is rounded to whole steps, of which its largest value has 127. A run of 64
+       keys has four groups, which take them two at a time, as the threads of a tensor core do.
+    4. The queries form tiles of 128, head by head within each token. Rounding moves a logit by about 17 times
+       scale * sqrt(d) * its two steps. Where that product can exceed 1/128 for a tile, the tile is exact in F16.
     """
     (heads, tokens, d), n = q.shape, len(k)
     scale = scale or 1 / math.sqrt(d)
@@ -192,23 +194,28 @@ def rotate(q: Array, k: Array, v: Array, mask: Array | None = None, *, scale: fl
 
     samples = (2 * np.arange(_CENTRE_SAMPLES) + 1) * n // (2 * _CENTRE_SAMPLES)
     centre = k[samples].sum(axis=0) / max(seen[samples].sum(), 1)
-    (rounded_q, q_steps), (rounded_k, k_steps) = _rotated_and_rounded(q), _rotated_and_rounded(k - centre)
+    rotated_q, rotated_k = _rotated(q), _rotated(k - centre.astype(np.float16)) * seen[:, None]
+    q_steps = _steps(rotated_q)
+    groups = np.arange(n) // _KEY_RUN * _KEY_GROUPS + np.arange(n) // 2 % _KEY_GROUPS
+    group_steps = np.zeros((groups.max() + 1, 1))
+    np.maximum.at(group_steps, groups, _steps(rotated_k))
+    k_steps = group_steps[groups]
+    rounded = np.round(rotated_q / q_steps) * q_steps, np.round(rotated_k / k_steps) * k_steps
 
-    tiles = np.arange(tokens * heads).reshape(tokens, heads).T // _QUERY_TILE
-    coarse = abs(scale) * math.sqrt(d) * q_steps * k_steps[seen].max(initial=0) > _STEP_BOUND
+    tiles = np.arange(tokens * heads).reshape(tokens, heads, 1).swapaxes(0, 1) // _QUERY_TILE
+    coarse = abs(scale) * math.sqrt(d) * q_steps * k_steps.max() > _STEP_BOUND
     precise = exact(q.astype(np.float16), k, v, mask, scale=scale)
-    return np.where(
-        np.isin(tiles, tiles[coarse])[..., None], precise, exact(rounded_q, rounded_k, v, mask, scale=scale)
-    )
+    return np.where(np.isin(tiles, tiles[coarse]), precise, exact(*rounded, v, mask, scale=scale))
 
 
-def _rotated_and_rounded(x: Array) -> tuple[Array, Array]:
-    """The rows, and the step of each."""
+def _rotated(x: Array) -> Array:
     d = x.shape[-1]
     signs = [-1 if _SIGN_BITS >> (channel // 32 * 8 + channel % 8) % 64 & 1 else 1 for channel in range(d)]
-    rotated = x.astype(np.float64) * signs @ scipy.linalg.hadamard(d) / math.sqrt(d)
-    steps = np.maximum(np.abs(rotated).max(axis=-1, keepdims=True), 1e-30) / 127
-    return np.round(rotated / steps) * steps, steps[..., 0]
+    return np.asarray(x.astype(np.float16).astype(np.float64) * signs @ scipy.linalg.hadamard(d) / math.sqrt(d))
+
+
+def _steps(rows: Array) -> Array:
+    return np.asarray(np.maximum(np.abs(rows).max(axis=-1, keepdims=True), 1e-30) / 127)
 
 
 def _best_first(scores: Array) -> Array:

@@ -94,7 +94,6 @@ struct gemm_pipeline {
             x[0].template load<least>(rows + offsets[0], t % 2);
             x[1].template load<least>(rows + offsets[1], t % 2);
         }
-        ggml_cuda_syncwarp();
         ring.stage().empty.arrive();
         ring.advance(args);
 
@@ -105,7 +104,7 @@ struct gemm_pipeline {
         }
         ggml_cuda_wgmma_wait<0>();
         ggml_cuda_wgmma_settle(sums);
-        activations[GEMM_SUB_BLOCKS - 1].empty.arrive();
+        activations[GEMM_SUB_BLOCKS - 1].empty.arrive_as_warp();
         parity ^= 1;
     }
 
@@ -144,7 +143,7 @@ private:
         ggml_cuda_wgmma_commit();
         ggml_cuda_wgmma_wait<1>();
         if (first == 0 && j > 0) {
-            activations[j - 1].empty.arrive();
+            activations[j - 1].empty.arrive_as_warp();
         }
 
         if constexpr (first + steps < 8) {

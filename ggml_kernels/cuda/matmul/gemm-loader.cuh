@@ -27,7 +27,7 @@ struct gemm_barriers {
             activations[threadIdx.x].empty.init(GEMM_WARPS);
         } else if (const int i = threadIdx.x - GEMM_SUB_BLOCKS; i < GEMM_WARPGROUPS*GEMM_MAX_STAGES) {
             weights[i/GEMM_MAX_STAGES][i % GEMM_MAX_STAGES].full.init(WARP_SIZE);
-            weights[i/GEMM_MAX_STAGES][i % GEMM_MAX_STAGES].empty.init(4);
+            weights[i/GEMM_MAX_STAGES][i % GEMM_MAX_STAGES].empty.init(4*WARP_SIZE);
         }
         ggml_cuda_fence_async_proxy();
         __syncthreads();

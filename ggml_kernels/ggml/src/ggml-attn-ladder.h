@@ -21,9 +21,11 @@ enum ggml_attn_trait {
 
 // What all kernels of rotate agree on. Its reference explains them.
 constexpr int   GGML_ATTN_ROTATE_TILE    = 128;
+constexpr int   GGML_ATTN_ROTATE_RUN     = 64;
+constexpr int   GGML_ATTN_ROTATE_GROUPS  = 4; // of a run, which take its keys two at a time
 constexpr int   GGML_ATTN_ROTATE_SAMPLES = 32;
 constexpr float GGML_ATTN_ROTATE_BOUND   = 1.0f/128;
-constexpr float GGML_ATTN_ROTATE_LEAST   = 1e-12f; // of a row's largest value, so that a row of zeros has a step
+constexpr float GGML_ATTN_ROTATE_LEAST   = 1e-12f; // of the largest value, so that zeros have a step
 
 #define GGML_ATTN_ROTATE_FLIPS(channel) (0x9e3779b97f4a7c15ull >> ((channel)/32*8 + (channel) % 8) % 64 & 1)
 #define GGML_ATTN_ROTATE_SAMPLE(i, n)   ((2*(i) + 1)*(int64_t) (n)/(2*GGML_ATTN_ROTATE_SAMPLES))

@@ -28,14 +28,6 @@ struct prompt_f16_shape {
     static constexpr int nbytes_shared = q_offset + (q_is_shared ? PROMPT_QUERIES*d*sizeof(half) : 0);
 };
 
-static __device__ __forceinline__ uint32_t prompt_pack(const float low, const float high) {
-    const half2 pair = __floats2half2_rn(low, high);
-
-    uint32_t bits;
-    memcpy(&bits, &pair, sizeof(bits));
-    return bits;
-}
-
 #ifdef SM90_AVAILABLE
 
 // The product of the weights and V.
@@ -51,12 +43,8 @@ struct prompt_values : Shape {
 
     __device__ __forceinline__ explicit prompt_values(const char * shared) : tiles(shared) {}
 
-    __device__ __forceinline__ void keep_weights(const float (&s)[n/2]) {
-#pragma unroll
-        for (int i = 0; i < n/4; ++i) {
-            weights[i/4][i % 4] = prompt_pack(s[2*i], s[2*i + 1]);
-        }
-    }
+    // Of logits 2*i and 2*i + 1.
+    __device__ __forceinline__ uint32_t & pair(const int i) { return weights[i/4][i % 4]; }
 
     template <int parts, int m>
     __device__ __forceinline__ void multiply_v(float (&sums)[parts][m], const int stage) const {
@@ -138,6 +126,9 @@ struct prompt_f16 : prompt_values<prompt_f16_shape<d>> {
     }
 
     __device__ __forceinline__ void finish_k(float (&s)[n/2], int /*stage*/) const { ggml_cuda_wgmma_settle(s); }
+
+    __device__ __forceinline__ float product(const float (&s)[n/2], const int i) const { return s[i]; }
+    __device__ __forceinline__ float step(int /*i*/)                             const { return 1.0f; }
 
     __device__ __forceinline__ float2 scale(const prompt_args & args) const { return make_float2(args.scale, args.scale); }
 };

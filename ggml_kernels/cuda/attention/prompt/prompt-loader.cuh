@@ -72,10 +72,9 @@ struct prompt_loader {
         }
         cp_async_wait_all();
         ggml_cuda_fence_async_proxy();
-        ggml_cuda_syncwarp();
     }
 
-    // Arrives at the barrier once.
+    // Each lane arrives at the barrier.
     __device__ __forceinline__ void load(const prompt_args & args, const prompt_maps & maps, const prompt_work & work, const bool is_v,
             char * shared, const int stage, ggml_cuda_mbarrier & filled) const {
         const attn_rows & cache = is_v ? args.v : args.k;
@@ -84,7 +83,9 @@ struct prompt_loader {
         if (first < 0) {
             gather(cache, work, tile);
             filled.arrive();
-        } else if (threadIdx.x % WARP_SIZE == 0) {
+        } else if (threadIdx.x % WARP_SIZE != 0) {
+            filled.arrive();
+        } else {
             filled.arrive_expecting(Shape::tile_bytes);
 #pragma unroll
             for (int panel = 0; panel < Shape::d/64; ++panel) {

@@ -1,8 +1,9 @@
 #pragma once
 
-// The main loop. One warpgroup loads tiles, and two take turns at the tensor cores, each doing its softmax during the other's products.
+// The main loop. One warpgroup loads tiles, and two multiply them. Each does its softmax while the tensor cores run earlier products.
 // An engine has the operands: how tiles are loaded, and the two products.
 
+#include "ggml-cuda/device/pin.cuh"
 #include "ggml-cuda/device/registers.cuh"
 #include "ggml-cuda/device/wgmma.cuh"
 #include "prompt-epilogue.cuh"
@@ -20,7 +21,6 @@ struct prompt_control {
     prompt_ring<Engine::k_stages> k;
     prompt_ring<Engine::v_stages> v;
     ggml_cuda_mbarrier            queries;
-    ggml_cuda_mbarrier            turn[PROMPT_CONSUMERS];
     prompt_tile                   tiles[Engine::k_stages];
 };
 
@@ -60,11 +60,13 @@ static __device__ __forceinline__ void prompt_consume(const prompt_args & args, 
 
     Engine engine(args, operands, work, shared, self);
 
-    ggml_cuda_syncwarp();
     control.queries.arrive();
 
     ggml_cuda_pdl_sync();
     const int n_steps = ggml_cuda_shfl(prompt_walk(args, work).count(args, work), 0, WARP_SIZE);
+
+    constexpr int pairs       = Engine::n/4; // of weights
+    constexpr int early_pairs = pairs*3/8;   // as many as the registers have room for
 
     prompt_softmax<Engine::n> softmax;
 
@@ -83,25 +85,32 @@ static __device__ __forceinline__ void prompt_consume(const prompt_args & args, 
         ggml_cuda_wgmma_commit();
     };
     const auto start_sums = [&](const int step) {
-        control.v.wait_filled(step);
         settle_sums();
         ggml_cuda_wgmma_fence();
         engine.multiply_v(sums, control.v.stage(step));
         ggml_cuda_wgmma_commit();
     };
-    const auto take_turn = [&](const int step) {
-        control.turn[self].wait((step + self + 1) & 1);
-        return control.tiles[control.k.stage(step)];
-    };
-    const auto weigh = [&](const int step, const prompt_tile tile) {
+    const auto finish_logits = [&](const int step) {
         engine.finish_k(s, control.k.stage(step));
-        ggml_cuda_syncwarp(); // every lane has read the tile's entry
         control.k.free(step);
-        softmax.step(s, args, tile, engine.scale(args));
-        ggml_cuda_wgmma_settle(s);
-
-        // Here this wait also keeps the assembler from moving that for the sums ahead of the softmax.
-        control.k.wait_filled(min(step + 1, n_steps - 1));
+    };
+    const auto await_operands = [&](const int step) {
+        const int next = min(step + 1, n_steps - 1);
+        ggml_cuda_wait_both(control.k.filled[control.k.stage(next)], control.k.parity(next), control.v.filled[control.v.stage(step)], control.v.parity(step));
+    };
+    // The wait for the next step's operands also keeps the assembler from moving that for the sums further up.
+    const auto finish_sums = [&](const int step) {
+        await_operands(step + 1);
+        ggml_cuda_wgmma_wait<0>();
+        settle_sums();
+        control.v.free(step);
+    };
+    const auto keep_weights = [&] {
+#pragma unroll
+        for (int i = 0; i < pairs; ++i) {
+            engine.pair(i) = prompt_pack(s[2*i], s[2*i + 1]);
+        }
+        softmax.rescale(sums);
     };
 
     // A tile's weights are multiplied by V while those of the next are made.
@@ -109,27 +118,49 @@ static __device__ __forceinline__ void prompt_consume(const prompt_args & args, 
         control.queries.wait(0);
         control.k.wait_filled(0);
 
-        const prompt_tile first = take_turn(0);
+        const prompt_tile first = control.tiles[0];
         start_logits(0);
-        control.turn[1 - self].arrive();
         ggml_cuda_wgmma_wait<0>();
-        weigh(0, first);
-        engine.keep_weights(s);
+        finish_logits(0);
+        softmax.step(engine, s, args, first);
+        keep_weights();
+        await_operands(0);
 
         for (int step = 1; step < n_steps; ++step) {
-            const prompt_tile tile = take_turn(step);
+            const prompt_tile tile = control.tiles[control.k.stage(step)];
             start_logits(step);
             start_sums(step - 1);
-            control.turn[1 - self].arrive();
 
             ggml_cuda_wgmma_wait<1>();
-            weigh(step, tile);
+            finish_logits(step);
 
-            ggml_cuda_wgmma_wait<0>();
-            settle_sums();
-            control.v.free(step - 1);
-            engine.keep_weights(s);
-            softmax.rescale(sums);
+            if (tile.kind != PROMPT_FULL || args.softcap != 0.0f) {
+                softmax.step(engine, s, args, tile);
+                ggml_cuda_wgmma_settle(s);
+                finish_sums(step - 1);
+                keep_weights();
+                continue;
+            }
+
+            // The first weights wait in other registers until the product has read the last tile's.
+            float  added[2] = {};
+            float2 early[early_pairs];
+#pragma unroll
+            for (int i = 0; i < early_pairs; ++i) {
+                early[i] = softmax.guess(engine, s, args, i, added);
+                ggml_cuda_pin(early[i].x);
+                ggml_cuda_pin(early[i].y);
+            }
+            finish_sums(step - 1);
+#pragma unroll
+            for (int i = 0; i < pairs; ++i) {
+                const float2 weights = i < early_pairs ? early[i] : softmax.guess(engine, s, args, i, added);
+                engine.pair(i) = prompt_pack(weights.x, weights.y);
+            }
+            if (!softmax.accept(added)) {
+                softmax.step(engine, s, args, {tile.index, PROMPT_FULL});
+                keep_weights();
+            }
         }
 
         start_sums(n_steps - 1);
@@ -150,13 +181,9 @@ static __device__ __forceinline__ void prompt_block(const prompt_args & args, co
     auto & control = *(prompt_control<Engine> *) (shared + Engine::nbytes_shared);
 
     if (threadIdx.x == 0) {
-        constexpr int warps = PROMPT_WARPGROUP/WARP_SIZE;
-
         control.k.init();
         control.v.init();
-        control.queries.init(PROMPT_CONSUMERS*warps);
-        control.turn[0].init(warps);
-        control.turn[1].init(warps);
+        control.queries.init(PROMPT_CONSUMERS*PROMPT_WARPGROUP);
         ggml_cuda_fence_async_proxy();
     }
     __syncthreads();

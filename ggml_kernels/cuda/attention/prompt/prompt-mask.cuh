@@ -24,6 +24,25 @@ struct alignas(2*c) prompt_mask_values {
     }
 };
 
+// For a whole tile of an aligned mask, by the block. It is MIXED unless all its values are 0, or all are -inf, as in most tiles.
+template <int n>
+static __device__ __forceinline__ prompt_tile_kind prompt_plain_kind(const prompt_args & args, const int first_token, const int n_tokens, const int cache_tile) {
+    constexpr int row_threads = n*sizeof(half)/sizeof(uint4);
+
+    uint32_t any = 0;
+    uint32_t all = 0xffffffff;
+#pragma unroll 4
+    for (int token = threadIdx.x/row_threads; token < n_tokens; token += PROMPT_CLASSIFY_WARPS*WARP_SIZE/row_threads) {
+        const uint4 values = ((const uint4 *) args.mask.row(first_token + token, 0, blockIdx.y))[cache_tile*row_threads + threadIdx.x % row_threads];
+
+        any |= values.x | values.y | values.z | values.w;
+        all &= values.x & values.y & values.z & values.w;
+    }
+    constexpr uint32_t hidden = PROMPT_HIDDEN*0x10001u;
+
+    return !__syncthreads_or(any != 0) ? PROMPT_FULL : !__syncthreads_or((any & ~hidden) != 0 || (all & hidden) != hidden) ? PROMPT_EMPTY : PROMPT_MIXED;
+}
+
 #endif // SM90_AVAILABLE
 
 // A block has one tile, of n columns.
@@ -46,12 +65,23 @@ static __global__ void prompt_classify(const prompt_args args) {
     const size_t  tile = args.tiles.first(blockIdx.y, query_tile) + cache_tile;
     prompt_bits * bits = args.tiles.bits(tile);
 
-    const bool is_whole = args.mask.data && (cache_tile + 1)*n <= args.n_columns &&
-                          ((uintptr_t) args.mask.data | args.mask.nb1 | args.mask.nb3) % sizeof(prompt_mask_values<c>) == 0;
+    const bool is_whole = (cache_tile + 1)*n <= args.n_columns && ((uintptr_t) args.mask.data | args.mask.nb1 | args.mask.nb3) % sizeof(uint4) == 0;
 
     // In this order, so that the next launch may read all but the tiles before its own wait.
     ggml_cuda_pdl_sync();
     ggml_cuda_pdl_lc();
+
+    // Only the other kinds need the bits of each token.
+    const prompt_tile_kind plain = !is_whole ? PROMPT_MIXED : args.mask.data ? prompt_plain_kind<n>(args, first_token, n_tokens, cache_tile) : PROMPT_FULL;
+    if (plain != PROMPT_MIXED) {
+        if (threadIdx.x == 0) {
+            const uint32_t word = plain == PROMPT_FULL ? 0xffffffff : 0;
+
+            bits[0]                = {{word, word, word, word}};
+            args.tiles.kinds[tile] = plain;
+        }
+        return;
+    }
 
     prompt_bits seen   = {};
     bool        hides  = false;

@@ -16,15 +16,16 @@ struct prompt_ring {
 
     __device__ __forceinline__ void init() {
         for (int i = 0; i < stages; ++i) {
-            filled[i].init(1);
-            freed[i].init(PROMPT_CONSUMERS*PROMPT_WARPGROUP/WARP_SIZE);
+            filled[i].init(WARP_SIZE);
+            freed[i].init(PROMPT_CONSUMERS*PROMPT_WARPGROUP);
         }
     }
 
-    static __device__ __forceinline__ int stage(const uint32_t step) { return step % stages; }
+    static __device__ __forceinline__ int      stage (const uint32_t step) { return step % stages; }
+    static __device__ __forceinline__ uint32_t parity(const uint32_t step) { return step/stages & 1; }
 
-    __device__ __forceinline__ void wait_freed (const uint32_t step) { freed[stage(step)].wait(~(step/stages) & 1); }
-    __device__ __forceinline__ void wait_filled(const uint32_t step) { filled[stage(step)].wait(step/stages & 1); }
+    __device__ __forceinline__ void wait_freed (const uint32_t step) { freed[stage(step)].wait(parity(step) ^ 1); }
+    __device__ __forceinline__ void wait_filled(const uint32_t step) { filled[stage(step)].wait(parity(step)); }
     __device__ __forceinline__ void free       (const uint32_t step) { freed[stage(step)].arrive(); }
 };
 

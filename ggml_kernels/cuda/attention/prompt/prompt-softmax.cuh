@@ -4,6 +4,17 @@
 
 #include "prompt-mask.cuh"
 
+// A guess stands while a thread's weights of one query and tile add up to less than this. F16 holds each of them.
+static constexpr float PROMPT_GUESS_LIMIT = 256.0f;
+
+static __device__ __forceinline__ uint32_t prompt_pack(const float low, const float high) {
+    const half2 pair = __floats2half2_rn(low, high);
+
+    uint32_t bits;
+    memcpy(&bits, &pair, sizeof(bits));
+    return bits;
+}
+
 #ifdef SM90_AVAILABLE
 
 struct prompt_query {
@@ -63,9 +74,36 @@ struct prompt_softmax {
         }
     }
 
-    // Turns a tile's products into weights. The scales make logits of them.
-    __device__ __forceinline__ void step(float (&s)[n/2], const prompt_args & args, const prompt_tile tile, const float2 scales) {
-        float units[2] = {scales.x, scales.y};
+    // Softmax needs no true maximum, only one that keeps the weights in range. So a full tile first tries the old one, and leaves its products as they are.
+    // Returns the weights of logits 2*i and 2*i + 1.
+    template <typename Engine>
+    __device__ __forceinline__ float2 guess(const Engine & engine, const float (&s)[n/2], const prompt_args & args, const int i, float (&added)[2]) const {
+        const float unit = (i % 2 ? engine.scale(args).y : engine.scale(args).x)*PROMPT_LOG2_E*engine.step(2*i);
+        const float low  = exp2f(fmaf(engine.product(s, 2*i),     unit, -maximum[i % 2]));
+        const float high = exp2f(fmaf(engine.product(s, 2*i + 1), unit, -maximum[i % 2]));
+
+        added[i % 2] += low + high;
+        return make_float2(low, high);
+    }
+
+    // Whether the guesses of the whole warp stand.
+    __device__ __forceinline__ bool accept(const float (&added)[2]) {
+        if (ggml_cuda_any(!(added[0] < PROMPT_GUESS_LIMIT && added[1] < PROMPT_GUESS_LIMIT))) {
+            return false;
+        }
+        sum[0] += added[0];
+        sum[1] += added[1];
+        return true;
+    }
+
+    // Leaves a tile's weights in s. A logit is its product times its step and its query's scale.
+    template <typename Engine>
+    __device__ __forceinline__ void step(const Engine & engine, float (&s)[n/2], const prompt_args & args, const prompt_tile tile) {
+#pragma unroll
+        for (int i = 0; i < n/2; ++i) {
+            s[i] = engine.product(s, i)*engine.step(i);
+        }
+        float units[2] = {engine.scale(args).x, engine.scale(args).y};
         if (args.softcap != 0.0f) {
 #pragma unroll
             for (int i = 0; i < n/2; ++i) {
@@ -100,7 +138,6 @@ struct prompt_softmax {
         }
     }
 
-    // Deep in a cache few tiles raise a maximum.
     template <int parts, int m>
     __device__ __forceinline__ void rescale(float (&sums)[parts][m]) const {
         if (ggml_cuda_any(decay[0] != 1.0f || decay[1] != 1.0f)) {

@@ -80,6 +80,7 @@ inline float __high2float(half2 a)               { return __half2float(a.y); }
 inline half2 __lows2half2(half2 a, half2 b)      { return {a.x, b.x}; }
 inline half2 __highs2half2(half2 a, half2 b)     { return {a.y, b.y}; }
 inline half2 __hsub2(half2 a, half2 b)           { return __floats2half2_rn(__low2float(a) - __low2float(b), __high2float(a) - __high2float(b)); }
+inline half2 __hneg2(half2 a)                    { return __floats2half2_rn(-__low2float(a), -__high2float(a)); }
 inline half2 __hmul2(half2 a, half2 b)           { return __floats2half2_rn(__low2float(a)*__low2float(b), __high2float(a)*__high2float(b)); }
 
 inline ggml_half2 make_half2(float x, float y) { return __builtin_bit_cast(ggml_half2, __floats2half2_rn(x, y)); }
@@ -198,6 +199,8 @@ inline uint32_t __reduce_max_sync(uint32_t, uint32_t x) {
     const uint64_t * lanes = emulated_exchange(x);
     return *std::max_element(lanes, lanes + WARP_SIZE);
 }
+
+inline uint32_t __reduce_min_sync(uint32_t mask, uint32_t x) { return ~__reduce_max_sync(mask, ~x); }
 
 using cudaStream_t = void *;
 

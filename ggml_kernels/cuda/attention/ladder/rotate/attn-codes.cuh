@@ -1,8 +1,9 @@
 #pragma once
 
-// Q and K in 8 bits, as one launch writes them and the main loop reads them. A row has its codes and one step.
+// Q and K in 8 bits, as one launch writes them and the main loop reads them. A query has a step, and so has a group of keys.
 // Both have their channels in the same order, which is all that a product needs.
 
+#include "ggml-attn-ladder.h"
 #include "ggml-cuda/attention/prompt/prompt-f16.cuh"
 
 template <int head_size>
@@ -15,27 +16,27 @@ struct attn_codes_shape : prompt_f16_shape<head_size> {
     // Q stays in registers with heads of 256 too.
     static constexpr int producer_registers = head_size > 128 ? 24 : exact::producer_registers;
 
-    // A tile of K lies in global memory as it does in shared memory: panels of 128 channels, and then the steps.
+    // Of each run of a tile, a thread's columns are one group.
+    static constexpr int runs = exact::n/GGML_ATTN_ROTATE_RUN;
+
+    // A tile of K lies in global memory as it does in shared memory: panels of 128 channels, and then the steps, as [group][run].
     static constexpr int steps_offset = exact::n*GGML_PAD(head_size, PROMPT_RUN);
-    static constexpr int k_bytes      = steps_offset + exact::n*sizeof(float);
+    static constexpr int k_bytes      = steps_offset + GGML_ATTN_ROTATE_GROUPS*runs*sizeof(float);
     static constexpr int k_stride     = GGML_PAD(k_bytes, 1024);
     static constexpr int v_offset     = k_stages*k_stride;
 
     // A block may take either engine.
     static constexpr int nbytes_shared = std::max(v_offset + v_stages*exact::tile_bytes, exact::nbytes_shared);
-
-    // The four columns that a thread has among 16 lie together.
-    static constexpr __device__ int step_index(const int column) { return column/16*16 + column % 8/2*4 + column/8 % 2*2 + column % 2; }
 };
 
 // All are numbered by slice and KV head first.
 struct attn_codes {
     char *  q;
     float * q_steps;
-    float * q_largest; // step, of each tile of queries
     char *  k;
-    float * k_largest; // step, of each block that rounds K
-    int     k_blocks;  // of a head
+    float * largest;  // step, of each block that rounds them
+    int     q_blocks; // of a head
+    int     k_blocks;
 
     prompt_maps maps;
 

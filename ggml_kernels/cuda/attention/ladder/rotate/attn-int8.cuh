@@ -12,6 +12,7 @@ struct attn_int8 : prompt_values<attn_codes_shape<d>> {
     using shape = attn_codes_shape<d>;
 
     using shape::n;
+    using shape::runs;
 
     struct loader {
         prompt_loader<shape> values;
@@ -24,7 +25,9 @@ struct attn_int8 : prompt_values<attn_codes_shape<d>> {
                 char * shared, const int stage, ggml_cuda_mbarrier & filled) const {
             if (is_v) {
                 values.load(args, codes.maps, work, is_v, shared, stage, filled);
-            } else if (threadIdx.x % WARP_SIZE == 0) {
+            } else if (threadIdx.x % WARP_SIZE != 0) {
+                filled.arrive();
+            } else {
                 const size_t tile = codes.head(args, work.slice, work.head_kv)*args.tiles.cache_tiles + index;
 
                 filled.arrive_expecting(shape::k_bytes);
@@ -33,14 +36,15 @@ struct attn_int8 : prompt_values<attn_codes_shape<d>> {
         }
     };
 
-    const float4 * steps;
+    const float * steps;
 
     uint32_t q[d/32][4];
     float    scales[2];
+    float    k_steps[runs];
     int      products[n/2];
 
     __device__ __forceinline__ attn_int8(const prompt_args & args, const attn_codes & codes, const prompt_work & work, char * shared, int /*self*/) :
-            prompt_values<shape>(shared), steps((const float4 *) (shared + shape::steps_offset) + threadIdx.x % 4) {
+            prompt_values<shape>(shared), steps((const float *) (shared + shape::steps_offset) + threadIdx.x % 4*runs) {
 #pragma unroll
         for (int r = 0; r < 2; ++r) {
             const size_t index = codes.head(args, work.slice, work.head_kv)*args.tiles.query_tiles*PROMPT_QUERIES + prompt_query::index(work, r);
@@ -63,19 +67,16 @@ struct attn_int8 : prompt_values<attn_codes_shape<d>> {
         }
     }
 
-    __device__ __forceinline__ void finish_k(float (&s)[n/2], const int stage) {
-        ggml_cuda_wgmma_settle(products);
+    __device__ __forceinline__ void finish_k(float (&)[n/2], const int stage) {
 #pragma unroll
-        for (int j = 0; j < n/16; ++j) {
-            const float4 four      = steps[stage*(shape::k_stride/sizeof(float4)) + 4*j];
-            const float  columns[] = {four.x, four.y, four.z, four.w};
-#pragma unroll
-            for (int i = 0; i < 8; ++i) {
-                s[8*j + i] = products[8*j + i]*columns[i/4*2 + i % 2];
-            }
+        for (int run = 0; run < runs; ++run) {
+            k_steps[run] = steps[stage*(shape::k_stride/sizeof(float)) + run];
         }
-        ggml_cuda_syncwarp(); // since one lane frees the stage for all
+        ggml_cuda_wgmma_settle(products);
     }
+
+    __device__ __forceinline__ float product(const float (&)[n/2], const int i) const { return products[i]; }
+    __device__ __forceinline__ float step(const int i)                          const { return k_steps[i/(n/2/runs)]; }
 
     __device__ __forceinline__ float2 scale(const prompt_args &) const { return make_float2(scales[0], scales[1]); }
 };

@@ -12,17 +12,19 @@ __launch_bounds__(PROMPT_THREADS, 1)
 static __global__ void attn_rotate(const GGML_CUDA_GRID_CONSTANT prompt_args args, const GGML_CUDA_GRID_CONSTANT attn_codes codes) {
 #ifdef SM90_AVAILABLE
     const prompt_work work(args);
-    const size_t      head = codes.head(args, work.slice, work.head_kv);
+    const float *     largest = codes.largest + codes.head(args, work.slice, work.head_kv)*(codes.q_blocks + codes.k_blocks);
 
     ggml_cuda_pdl_sync();
 
-    const float q_step = codes.q_largest[head*args.tiles.query_tiles + work.first_query/PROMPT_QUERIES];
+    static_assert(PROMPT_QUERIES == 2*GGML_ATTN_ROTATE_RUN);
+
+    const float q_step = largest[work.first_query/GGML_ATTN_ROTATE_RUN + threadIdx.x % 2];
 
     float k_step = 0.0f;
     for (int i = threadIdx.x % WARP_SIZE; i < codes.k_blocks; i += WARP_SIZE) {
-        k_step = fmaxf(k_step, codes.k_largest[head*codes.k_blocks + i]);
+        k_step = fmaxf(k_step, largest[codes.q_blocks + i]);
     }
-    if (ggml_cuda_any(args.scale*sqrtf(d)*q_step*k_step > GGML_ATTN_ROTATE_BOUND)) {
+    if (ggml_cuda_any(args.scale*sqrtf(d)*warp_reduce_max<2>(q_step)*k_step > GGML_ATTN_ROTATE_BOUND)) {
         prompt_block<prompt_f16<d>>(args, codes.maps);
     } else {
         prompt_block<attn_int8<d>>(args, codes);
@@ -56,27 +58,28 @@ static void attn_rotate_launch(ggml_backend_cuda_context & ctx, prompt_args args
     const prompt_tiles &         tiles = launcher.args.tiles;
 
     const int heads    = args.n_slices*args.n_head_kv;
-    const int k_blocks = std::clamp(ATTN_ROUND_SM_BLOCKS*attn_device(ctx).nsm/heads, 1, tiles.cache_tiles*shape::n/ATTN_ROUND_ROWS);
+    const int q_blocks = tiles.query_tiles*PROMPT_QUERIES/GGML_ATTN_ROTATE_RUN;
+    const int k_blocks = std::clamp(attn_round_sm_blocks(d)*attn_device(ctx).nsm/heads, 1, tiles.cache_tiles*shape::runs);
 
     const size_t query_tiles = (size_t) heads*tiles.query_tiles;
 
     ggml_cuda_pool_alloc<char>  q    (ctx.pool(), query_tiles*PROMPT_QUERIES*d);
     ggml_cuda_pool_alloc<char>  k    (ctx.pool(), (size_t) heads*tiles.cache_tiles*shape::k_bytes);
-    ggml_cuda_pool_alloc<float> steps(ctx.pool(), query_tiles*(PROMPT_QUERIES + 1) + heads*k_blocks);
+    ggml_cuda_pool_alloc<float> steps(ctx.pool(), query_tiles*PROMPT_QUERIES + heads*(q_blocks + k_blocks));
 
     launcher.classify();
 
     attn_codes codes = {};
 
-    codes.q         = q.get();
-    codes.q_steps   = steps.get();
-    codes.q_largest = codes.q_steps + query_tiles*PROMPT_QUERIES;
-    codes.k         = k.get();
-    codes.k_largest = codes.q_largest + query_tiles;
-    codes.k_blocks  = k_blocks;
-    codes.maps      = prompt_maps::of(args, shape::n);
+    codes.q        = q.get();
+    codes.q_steps  = steps.get();
+    codes.k        = k.get();
+    codes.largest  = codes.q_steps + query_tiles*PROMPT_QUERIES;
+    codes.q_blocks = q_blocks;
+    codes.k_blocks = k_blocks;
+    codes.maps     = prompt_maps::of(args, shape::n);
 
-    launcher.launch(attn_round<d>, dim3(k_blocks + tiles.query_tiles, heads), ATTN_ROUND_THREADS, 0, codes);
+    launcher.launch(attn_round<d>, dim3(heads*(q_blocks + k_blocks)), ATTN_ROUND_THREADS, 0, codes);
     launcher.attend(attn_rotate<d>, codes);
 }
 

@@ -1,284 +1,226 @@
 #pragma once
 
-// Rotates the rows of Q and K, and rounds them. Four lanes have a row, in which they take turns at eight channels.
+// The launch that rotates and rounds Q and K. A block takes a run of 64 rows at a time, and each of its warps a group of 16.
 
 #include "attn-codes.cuh"
-#include "ggml-attn-ladder.h"
+#include "attn-rotated.cuh"
 
-static constexpr int ATTN_ROUND_THREADS   = 256;
-static constexpr int ATTN_ROUND_WARPS     = ATTN_ROUND_THREADS/WARP_SIZE;
-static constexpr int ATTN_ROUND_ROWS      = ATTN_ROUND_THREADS/4;
-static constexpr int ATTN_ROUND_SM_BLOCKS = 2;
+static constexpr int ATTN_ROUND_WARPS   = GGML_ATTN_ROTATE_GROUPS;
+static constexpr int ATTN_ROUND_THREADS = ATTN_ROUND_WARPS*WARP_SIZE;
+
+static_assert(GGML_ATTN_ROTATE_RUN == 16*ATTN_ROUND_WARPS && GGML_ATTN_ROTATE_SAMPLES == WARP_SIZE);
+
+// That an SM has registers for.
+static constexpr __host__ __device__ int attn_round_sm_blocks(const int d) {
+    return d > 128 ? 2 : 4;
+}
 
 #ifdef SM90_AVAILABLE
 
-template <int d>
-struct attn_rounded_row {
-    static constexpr int m = d/4;
-
-    uint4 pieces[m/16];
-    float step;
-
-    __device__ __forceinline__ explicit attn_rounded_row(float (&x)[m]) {
-#pragma unroll
-        for (int i = 0; i < m; ++i) {
-            x[i] = GGML_ATTN_ROTATE_FLIPS(i/8*32 + i % 8) ? -x[i] : x[i];
-        }
-#pragma unroll
-        for (int half_size = 1; half_size < m; half_size *= 2) {
-#pragma unroll
-            for (int i = 0; i < m; ++i) {
-                if (!(i & half_size)) {
-                    const float other = x[i + half_size];
-
-                    x[i + half_size] = x[i] - other;
-                    x[i]            += other;
-                }
-            }
-        }
-
-        // The two stages across lanes. Each lane gives away half of its values, and gets both results for the other half.
-#pragma unroll
-        for (int bit = 1; bit < 4; bit *= 2) {
-            const bool is_upper = threadIdx.x & bit;
-#pragma unroll
-            for (int i = 0; i < m; ++i) {
-                if (!(i & bit)) {
-                    const float kept = is_upper ? x[i + bit] : x[i];
-                    const float got  = ggml_cuda_shfl_xor(is_upper ? x[i] : x[i + bit], bit, WARP_SIZE);
-
-                    x[i]       = kept + got;
-                    x[i + bit] = kept - got; // negated in the upper lanes, for Q and K alike
-                }
-            }
-        }
-
-        float largest = GGML_ATTN_ROTATE_LEAST;
-#pragma unroll
-        for (int i = 0; i < m; ++i) {
-            largest = fmaxf(largest, fabsf(x[i]));
-        }
-        largest = warp_reduce_max<4>(largest);
-
-        // The transform spreads a NaN over the row, and the step passes it on.
-        step = largest*(rsqrtf(d)/127.0f) + 0.0f*x[0];
-
-        // Adding 1.5*2^23 leaves the nearest integer in the low byte.
-        const float factor = 127.0f/largest;
-        const auto  code   = [&](const int i) { return (uint32_t) __float_as_int(fmaf(x[i], factor, 12582912.0f)); };
-        const auto  word   = [&](const int i) {
-            return __byte_perm(__byte_perm(code(i), code(i + 1), 0x0040), __byte_perm(code(i + 2), code(i + 3), 0x0040), 0x5410);
-        };
-#pragma unroll
-        for (int i = 0; i < m; i += 16) {
-            pieces[i/16] = make_uint4(word(i), word(i + 4), word(i + 8), word(i + 12));
-        }
-    }
-};
-
-// Bit i says whether any query of the slice sees column first + i, of eight from a multiple of eight on. A whole warp asks.
+// Whether any query of the slice sees the column. Under a causal mask the last ones do.
 template <int n>
-static __device__ __forceinline__ uint32_t attn_seen_columns(const prompt_args & args, const int slice, const int first) {
-    constexpr int c = n/WARP_SIZE;
+static __device__ __forceinline__ bool attn_is_seen(const prompt_args & args, const int slice, const int column) {
+    constexpr int c       = n/WARP_SIZE;
+    constexpr int at_once = 4; // loads in flight
 
-    prompt_bits seen = {};
+    uint32_t seen = 0;
 #pragma unroll 1
-    for (int query_tile = threadIdx.x % WARP_SIZE; query_tile < args.tiles.query_tiles; query_tile += WARP_SIZE) {
-        const prompt_bits bits = *args.tiles.bits(args.tiles.first(slice, query_tile) + first/n);
+    for (int last = args.tiles.query_tiles - 1; last >= 0 && !seen; last -= at_once) {
 #pragma unroll
-        for (int i = 0; i < c; ++i) {
-            seen.words[i] |= bits.words[i];
+        for (int i = 0; i < at_once; ++i) {
+            seen |= args.tiles.bits(args.tiles.first(slice, max(last - i, 0)) + column/n)->words[column % c] & 1u << column % n/c;
         }
     }
-    uint32_t columns = 0;
-#pragma unroll
-    for (int i = 0; i < 8; ++i) {
-        columns |= (seen.words[i % c] >> (first % n + i)/c & 1) << i;
-    }
-    return __reduce_or_sync(0xffffffff, columns);
+    return seen;
 }
 
-static __device__ __forceinline__ int attn_row_of(const prompt_args & args, const int slice, int column) {
+static __device__ __forceinline__ const char * attn_key_of(const prompt_args & args, const int slice, const int head_kv, int column) {
     column = min(column, args.n_columns - 1);
-    return args.kv_rows.data ? max(((const int *) args.kv_rows.row(slice, 0, 0))[column], 0) : column;
+    return args.k.row(args.kv_rows.data ? max(((const int *) args.kv_rows.row(slice, 0, 0))[column], 0) : column, head_kv, slice);
 }
 
-// Leaves the mean of the sampled keys in shared memory.
+// Leaves the mean of the seen samples in shared memory. Until its wait it reads nothing that the launch before writes.
 template <int d, int n>
-static __device__ __forceinline__ void attn_find_centre(const prompt_args & args, const int slice, const int head_kv, float * centre) {
+static __device__ __forceinline__ void attn_find_centre(const prompt_args & args, const int slice, const int head_kv, half2 * centre) {
     constexpr int samples = GGML_ATTN_ROTATE_SAMPLES/ATTN_ROUND_WARPS;
+    constexpr int pairs   = d/2/WARP_SIZE;
 
-    __shared__ float sums[ATTN_ROUND_WARPS][d];
-    __shared__ int   counts[ATTN_ROUND_WARPS];
+    __shared__ float2 sums[ATTN_ROUND_WARPS][d/2];
 
     const int lane = threadIdx.x % WARP_SIZE;
     const int warp = threadIdx.x/WARP_SIZE;
 
-    int  columns[samples];
-    half keys[samples][d/WARP_SIZE];
+    half2 keys[samples][pairs];
 #pragma unroll
     for (int j = 0; j < samples; ++j) {
-        columns[j] = GGML_ATTN_ROTATE_SAMPLE(warp*samples + j, args.n_columns);
-
-        const half * key = (const half *) args.k.row(attn_row_of(args, slice, columns[j]), head_kv, slice);
+        const half2 * key = (const half2 *) attn_key_of(args, slice, head_kv, GGML_ATTN_ROTATE_SAMPLE(warp*samples + j, args.n_columns));
 #pragma unroll
-        for (int i = 0; i < d/WARP_SIZE; ++i) {
+        for (int i = 0; i < pairs; ++i) {
             keys[j][i] = key[i*WARP_SIZE + lane];
         }
     }
+    ggml_cuda_pdl_sync();
 
-    float sum[d/WARP_SIZE] = {};
-    int   count            = 0;
+    const uint32_t seen = ggml_cuda_ballot(attn_is_seen<n>(args, slice, GGML_ATTN_ROTATE_SAMPLE(lane, args.n_columns)));
 #pragma unroll
-    for (int j = 0; j < samples; ++j) {
-        const bool is_seen = attn_seen_columns<n>(args, slice, columns[j]/8*8) >> columns[j] % 8 & 1;
-
-        count += is_seen;
+    for (int i = 0; i < pairs; ++i) {
+        float2 sum = {0.0f, 0.0f};
 #pragma unroll
-        for (int i = 0; i < d/WARP_SIZE; ++i) {
-            sum[i] += is_seen ? __half2float(keys[j][i]) : 0.0f;
+        for (int j = 0; j < samples; ++j) {
+            if (seen >> (warp*samples + j) & 1) {
+                sum = {sum.x + __low2float(keys[j][i]), sum.y + __high2float(keys[j][i])};
+            }
         }
-    }
-#pragma unroll
-    for (int i = 0; i < d/WARP_SIZE; ++i) {
-        sums[warp][i*WARP_SIZE + lane] = sum[i];
-    }
-    if (lane == 0) {
-        counts[warp] = count;
+        sums[warp][i*WARP_SIZE + lane] = sum;
     }
     __syncthreads();
 
-    if (threadIdx.x < d) {
-        float total = 0.0f;
-        int   n_seen = 0;
+    if (threadIdx.x < d/2) {
+        float2 sum = {0.0f, 0.0f};
 #pragma unroll
-        for (int w = 0; w < ATTN_ROUND_WARPS; ++w) {
-            total  += sums[w][threadIdx.x];
-            n_seen += counts[w];
+        for (const auto & of_warp : sums) {
+            sum = {sum.x + of_warp[threadIdx.x].x, sum.y + of_warp[threadIdx.x].y};
         }
-        centre[threadIdx.x] = total/max(n_seen, 1);
+        const float share = __frcp_rn(max(__popc(seen), 1)); // rounded as on the CPU
+
+        centre[threadIdx.x] = __floats2half2_rn(sum.x*share, sum.y*share);
     }
     __syncthreads();
 }
 
-// Returns this thread's largest step.
+// Returns this warp's largest step.
 template <int d>
-static __device__ __forceinline__ float attn_round_keys(const prompt_args & args, const attn_codes & codes, const int slice, const int head_kv) {
+static __device__ __forceinline__ float attn_round_keys(const prompt_args & args, const attn_codes & codes, const int slice, const int head_kv, const int block) {
     using shape = attn_codes_shape<d>;
 
     constexpr int n = shape::n;
 
-    __shared__ float4 centre[d/4];
+    __shared__ attn_vec<GGML_TYPE_F16> centre[d/ATTN_VEC];
 
-    const int t      = threadIdx.x % 4;
-    const int stride = codes.k_blocks*ATTN_ROUND_ROWS;
+    const int t     = threadIdx.x % 4;
+    const int quad  = threadIdx.x % WARP_SIZE/4;
+    const int group = threadIdx.x/WARP_SIZE;
 
-    attn_vec<GGML_TYPE_F16> vecs[d/32];
+    int                     first = block*GGML_ATTN_ROTATE_RUN;
+    attn_vec<GGML_TYPE_F16> vecs[2][d/32];
 
-    const auto load = [&](const int row) {
+    const auto column = [&](const int r) { return first + 32*r + quad/2*8 + 2*group + quad % 2; };
+    const auto load   = [&] {
 #pragma unroll
-        for (int j = 0; j < d/32; ++j) {
-            vecs[j].load(args.k.row(row, head_kv, slice), 4*j + t);
-        }
-    };
-
-    // The loads run one round ahead, and those of the list two.
-    int column = blockIdx.x*ATTN_ROUND_ROWS + threadIdx.x/4;
-    load(attn_row_of(args, slice, column));
-    int next_row = attn_row_of(args, slice, column + stride);
-
-    attn_find_centre<d, n>(args, slice, head_kv, (float *) centre);
-
-    float largest = 0.0f;
-    for (; column < args.tiles.cache_tiles*n; column += stride) {
-        float x[d/4];
+        for (int r = 0; r < 2; ++r) {
+            const char * key = attn_key_of(args, slice, head_kv, column(r));
 #pragma unroll
-        for (int j = 0; j < d/32; ++j) {
-            float values[ATTN_VEC];
-            vecs[j].unpack(values);
-
-            const float4 low = centre[8*j + 2*t], high = centre[8*j + 2*t + 1];
-            const float  means[] = {low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w};
-#pragma unroll
-            for (int i = 0; i < ATTN_VEC; ++i) {
-                x[8*j + i] = values[i] - means[i];
+            for (int j = 0; j < d/32; ++j) {
+                vecs[r][j].load(key, 4*j + t);
             }
         }
-        if (column + stride < args.n_columns) {
-            load(next_row);
-            next_row = attn_row_of(args, slice, column + 2*stride);
-        }
+    };
+    load();
+    attn_find_centre<d, n>(args, slice, head_kv, (half2 *) centre);
 
-        const attn_rounded_row<d> row(x);
+#pragma unroll 1
+    for (float largest_step = 0.0f; ; load()) {
+        const uint32_t seen = ggml_cuda_ballot(attn_is_seen<n>(args, slice, column(t % 2))) >> 4*quad;
 
-        char * tile = codes.k + (codes.head(args, slice, head_kv)*args.tiles.cache_tiles + column/n)*shape::k_bytes;
+        attn_row_pairs<d> rows[2];
 #pragma unroll
-        for (int j = 0; j < d/64; ++j) {
-            ((uint4 *) (tile + j/2*shape::panel_bytes + column % n*PROMPT_RUN))[((4*j + t) ^ column) % 8] = row.pieces[j];
+        for (int j = 0; j < d/32; ++j) {
+            half2 means[ATTN_PAIRS];
+            attn_pairs(means, centre[4*j + t]);
+#pragma unroll
+            for (int r = 0; r < 2; ++r) {
+                attn_pairs(rows[r][j], vecs[r][j]);
+#pragma unroll
+                for (int i = 0; i < ATTN_PAIRS; ++i) {
+                    rows[r][j][i] = __hsub2(rows[r][j][i], means[i]);
+                }
+            }
         }
-        if (t == 0) {
-            ((float *) (tile + shape::steps_offset))[shape::step_index(column % n)] = row.step;
-        }
+        const attn_rotated<d> keys(rows);
 
-        const bool is_seen = attn_seen_columns<n>(args, slice, column/8*8) >> column % 8 & 1;
-        largest = is_seen ? fmaxf(largest, row.step) : largest;
+        const float largest = warp_reduce_max<WARP_SIZE>(
+            fmaxf(seen & 1 ? keys.largest(0) : GGML_ATTN_ROTATE_LEAST, seen & 2 ? keys.largest(1) : GGML_ATTN_ROTATE_LEAST));
+
+        char * tile = codes.k + (codes.head(args, slice, head_kv)*args.tiles.cache_tiles + first/n)*shape::k_bytes;
+#pragma unroll
+        for (int r = 0; r < 2; ++r) {
+#pragma unroll
+            for (int j = 0; j < d/64; ++j) {
+                ((uint4 *) (tile + j/2*shape::panel_bytes + column(r) % n*PROMPT_RUN))[((4*j + t) ^ column(r)) % 8] = keys.codes(r, j, largest);
+            }
+        }
+        if (threadIdx.x % WARP_SIZE == 0) {
+            ((float *) (tile + shape::steps_offset))[group*shape::runs + first % n/GGML_ATTN_ROTATE_RUN] = keys.step(largest);
+        }
+        largest_step = fmaxf(largest_step, keys.step(largest));
+
+        first += codes.k_blocks*GGML_ATTN_ROTATE_RUN;
+        if (first >= args.tiles.cache_tiles*n) {
+            return largest_step;
+        }
     }
-    return largest;
 }
 
-// The last query also fills the rest of its tile.
+// Returns this quad's largest step. The last query also fills the rest of its tile.
 template <int d>
-static __device__ __forceinline__ float attn_round_queries(
-        const prompt_args & args, const attn_codes & codes, const int slice, const int head_kv, const int query_tile) {
-    const int t = threadIdx.x % 4;
+static __device__ __forceinline__ float attn_round_queries(const prompt_args & args, const attn_codes & codes, const int slice, const int head_kv, const int run) {
+    const int t     = threadIdx.x % 4;
+    const int first = run*GGML_ATTN_ROTATE_RUN + threadIdx.x/WARP_SIZE*16 + threadIdx.x % WARP_SIZE/4;
 
-    float largest = 0.0f;
-    for (int i = threadIdx.x/4; i < PROMPT_QUERIES; i += ATTN_ROUND_ROWS) {
-        const int    query  = min(query_tile*PROMPT_QUERIES + i, args.n_queries() - 1);
+    attn_row_pairs<d> rows[2];
+#pragma unroll
+    for (int r = 0; r < 2; ++r) {
+        const int    query  = min(first + 8*r, args.n_queries() - 1);
         const char * values = args.q.row(query/args.group_size, head_kv*args.group_size + query % args.group_size, slice);
-        const size_t index  = (codes.head(args, slice, head_kv)*args.tiles.query_tiles + query_tile)*PROMPT_QUERIES + i;
-
-        float x[d/4];
 #pragma unroll
         for (int j = 0; j < d/32; ++j) {
             attn_vec<GGML_TYPE_F32> vec;
+            float                   x[ATTN_VEC];
+
             vec.load(values, 4*j + t);
-            vec.unpack((float (&)[ATTN_VEC]) x[8*j]);
+            vec.unpack(x);
+#pragma unroll
+            for (int i = 0; i < ATTN_PAIRS; ++i) {
+                rows[r][j][i] = __floats2half2_rn(x[2*i], x[2*i + 1]);
+            }
         }
-        const attn_rounded_row<d> row(x);
+    }
+    const attn_rotated<d> queries(rows);
+
+    float largest_step = 0.0f;
+#pragma unroll
+    for (int r = 0; r < 2; ++r) {
+        const size_t index   = codes.head(args, slice, head_kv)*args.tiles.query_tiles*PROMPT_QUERIES + first + 8*r;
+        const float  largest = warp_reduce_max<4>(queries.largest(r));
 #pragma unroll
         for (int j = 0; j < d/64; ++j) {
-            ((uint4 *) (codes.q + index*d))[4*j + t] = row.pieces[j];
+            ((uint4 *) (codes.q + index*d))[4*j + t] = queries.codes(r, j, largest);
         }
         if (t == 0) {
-            codes.q_steps[index] = row.step;
+            codes.q_steps[index] = queries.step(largest);
         }
-        largest = fmaxf(largest, row.step);
+        largest_step = fmaxf(largest_step, queries.step(largest));
     }
-    return largest;
+    return largest_step;
 }
 
 #endif // SM90_AVAILABLE
 
-// blockIdx.y is a slice and a KV head. Its first blocks share the keys, and each of the others has a tile of queries.
+// blockIdx.x counts slices and KV heads first. Each of a head's first blocks has a run of queries, and the others share the keys.
 template <int d>
-__launch_bounds__(ATTN_ROUND_THREADS, ATTN_ROUND_SM_BLOCKS)
+__launch_bounds__(ATTN_ROUND_THREADS, attn_round_sm_blocks(d))
 static __global__ void attn_round(const GGML_CUDA_GRID_CONSTANT prompt_args args, const GGML_CUDA_GRID_CONSTANT attn_codes codes) {
 #ifdef SM90_AVAILABLE
     __shared__ float largest[ATTN_ROUND_WARPS];
 
-    const int slice      = blockIdx.y/args.n_head_kv;
-    const int head_kv    = blockIdx.y % args.n_head_kv;
-    const int query_tile = blockIdx.x - codes.k_blocks;
+    const int head    = blockIdx.x % (args.n_slices*args.n_head_kv);
+    const int block   = blockIdx.x/(args.n_slices*args.n_head_kv);
+    const int slice   = head/args.n_head_kv;
+    const int head_kv = head % args.n_head_kv;
 
     // The launch before has waited for all earlier ones, and writes only the tiles of the mask.
-    float step;
-    if (query_tile < 0) {
-        ggml_cuda_pdl_sync();
-        step = attn_round_keys<d>(args, codes, slice, head_kv);
-    } else {
-        step = attn_round_queries<d>(args, codes, slice, head_kv, query_tile);
-    }
+    float step = block < codes.q_blocks ? attn_round_queries<d>(args, codes, slice, head_kv, block) :
+                                          attn_round_keys<d>(args, codes, slice, head_kv, block - codes.q_blocks);
     ggml_cuda_pdl_lc();
 
     step = warp_reduce_max<WARP_SIZE>(step);
@@ -292,11 +234,7 @@ static __global__ void attn_round(const GGML_CUDA_GRID_CONSTANT prompt_args args
         for (int w = 1; w < ATTN_ROUND_WARPS; ++w) {
             step = fmaxf(step, largest[w]);
         }
-        if (query_tile < 0) {
-            codes.k_largest[(size_t) blockIdx.y*codes.k_blocks + blockIdx.x] = step;
-        } else {
-            codes.q_largest[(size_t) blockIdx.y*args.tiles.query_tiles + query_tile] = step;
-        }
+        codes.largest[(size_t) head*(codes.q_blocks + codes.k_blocks) + block] = step;
     }
 #else
     GGML_UNUSED_VARS(args, codes);

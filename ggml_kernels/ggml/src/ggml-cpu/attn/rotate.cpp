@@ -6,7 +6,7 @@
 namespace {
 
 constexpr int64_t TILE  = GGML_ATTN_ROTATE_TILE;
-constexpr int64_t PANEL = 64; // the columns of the mask that one product takes
+constexpr int64_t PANEL = GGML_ATTN_ROTATE_RUN; // the columns of the mask that one product takes
 
 void round_to_f16(int64_t n, float * y, const float * x) {
     for (int64_t c = 0; c < n; ++c) {
@@ -14,8 +14,9 @@ void round_to_f16(int64_t n, float * y, const float * x) {
     }
 }
 
-// Replaces a row by its codes, and returns its step.
-float round_rotated(int64_t d, float * x) {
+// Transforms a row in F16, without the factor 1/sqrt(d). Returns its largest magnitude, or infinity if it is not finite.
+float rotate_row(int64_t d, float * x) {
+    round_to_f16(d, x, x);
     for (int64_t c = 0; c < d; ++c) {
         x[c] = GGML_ATTN_ROTATE_FLIPS(c) ? -x[c] : x[c];
     }
@@ -30,10 +31,15 @@ float round_rotated(int64_t d, float * x) {
         }
     }
 
-    float largest = GGML_ATTN_ROTATE_LEAST;
+    float largest = std::isfinite(x[0]) ? GGML_ATTN_ROTATE_LEAST : INFINITY;
     for (int64_t c = 0; c < d; ++c) {
         largest = std::max(largest, fabsf(x[c]));
     }
+    return largest;
+}
+
+// Replaces a transformed row by its codes, and returns their step.
+float round_row(int64_t d, float * x, float largest) {
     for (int64_t c = 0; c < d; ++c) {
         x[c] = nearbyintf(x[c]*(127.0f/largest));
     }
@@ -81,7 +87,7 @@ struct rotate_head : rotate_shape {
 // One tile of queries, and the state of its online softmax.
 struct rotate_work : rotate_shape {
     float * row;
-    float * key;
+    float * keys; // of a panel
     float * centre;
     float * queries;
     float * factors; // of each query's products
@@ -93,7 +99,7 @@ struct rotate_work : rotate_shape {
 
     rotate_work(const ggml_tensor * dst, attn_arena & arena) : rotate_shape(dst) {
         row     = arena.take<float>(std::max(d, dv));
-        key     = arena.take<float>(d);
+        keys    = arena.take<float>(PANEL*d);
         centre  = arena.take<float>(d);
         queries = arena.take<float>(TILE*d);
         factors = arena.take<float>(TILE);
@@ -162,21 +168,31 @@ struct rotate_slice {
         for (int i = 0; i < GGML_ATTN_ROTATE_SAMPLES; ++i) {
             const int64_t j = GGML_ATTN_ROTATE_SAMPLE(i, w.n);
 
-            read_row(w.key, k, j);
-            ggml_vec_acc_f32(w.d, w.centre, w.key);
+            read_row(w.keys, k, j);
+            ggml_vec_acc_f32(w.d, w.centre, w.keys);
             count += head.seen[j];
         }
         ggml_vec_scale_f32(w.d, w.centre, 1.0f/std::max(count, 1));
+        round_to_f16(w.d, w.centre, w.centre);
+
+        const auto key   = [&](int64_t j) { return w.keys + j % PANEL*w.d; };
+        const auto group = [&](int64_t j) { return j/2 % GGML_ATTN_ROTATE_GROUPS; };
 
         for (int64_t column = params->ith*PANEL; column < w.n; column += params->nth*PANEL) {
+            float largest[GGML_ATTN_ROTATE_GROUPS] = {};
             for (int64_t j = column; j < column + PANEL; ++j) {
                 read_row(head.values + j*w.dv, v, j);
-                read_row(w.key, k, j);
-                head.transpose(head.keys, j, w.key);
+                read_row(key(j), k, j);
+                head.transpose(head.keys, j, key(j));
 
-                ggml_vec_sub_f32(w.d, w.key, w.key, w.centre);
-                head.steps[j] = head.seen[j] ? round_rotated(w.d, w.key) : 0.0f;
-                head.transpose(head.codes, j, w.key);
+                if (head.seen[j]) {
+                    ggml_vec_sub_f32(w.d, key(j), key(j), w.centre);
+                    largest[group(j)] = std::max(largest[group(j)], rotate_row(w.d, key(j)));
+                }
+            }
+            for (int64_t j = column; j < column + PANEL; ++j) {
+                head.steps[j] = head.seen[j] ? round_row(w.d, key(j), largest[group(j)]) : 0.0f;
+                head.transpose(head.codes, j, key(j));
             }
             const float * values = head.values + column*w.dv;
 
@@ -269,7 +285,7 @@ struct rotate_slice {
 
             for (int64_t i = 0; i < count; ++i) {
                 std::copy_n(query(i), w.d, w.queries + i*w.d);
-                w.factors[i] = round_rotated(w.d, w.queries + i*w.d);
+                w.factors[i] = round_row(w.d, w.queries + i*w.d, rotate_row(w.d, w.queries + i*w.d));
             }
             const float q_step   = *std::max_element(w.factors, w.factors + count);
             const bool  is_exact = fabsf(scale)*sqrtf(w.d)*q_step*k_step > GGML_ATTN_ROTATE_BOUND;

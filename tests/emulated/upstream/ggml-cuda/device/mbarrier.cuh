@@ -12,7 +12,9 @@ struct ggml_cuda_mbarrier {
 
     void init(const int count) { *this = {count, count, 0, 0}; }
 
-    void arrive() {
+    void arrive() { update(1, 0); }
+
+    void arrive_as_warp() {
         ggml_cuda_syncwarp();
         update(emulated_lane() == 0, 0);
     }
@@ -33,6 +35,8 @@ struct ggml_cuda_mbarrier {
         update(0, -size);
     }
 
+    void copy_once(char * dst, const char * src, const int size) { copy(dst, src, size); }
+
 private:
     void update(const int arrived, const int expected) {
         GGML_ASSERT(pending >= arrived && "more arrivals than a phase has");
@@ -44,5 +48,10 @@ private:
         }
     }
 };
+
+inline void ggml_cuda_wait_both(ggml_cuda_mbarrier & a, const uint32_t a_parity, ggml_cuda_mbarrier & b, const uint32_t b_parity) {
+    a.wait(a_parity);
+    b.wait(b_parity);
+}
 
 inline void ggml_cuda_fence_async_proxy() {}
