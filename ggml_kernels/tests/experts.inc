@@ -132,6 +132,13 @@ static const bool experts_cases_added = add_patch_cases([](test_case_list & case
         }
     }
 
+    // More slots than a block has warps, and rows of more chunks than that, in either product.
+    for (int form : {test::SHARED, test::BIASED}) {
+        cases.emplace_back(new test(GGML_TYPE_Q5_0, 96,    32,    64, 29, 2, (test::form_t) form));
+        cases.emplace_back(new test(GGML_TYPE_Q5_0, 10272, 32,    4,  2,  1, (test::form_t) form));
+        cases.emplace_back(new test(GGML_TYPE_Q5_0, 32,    10272, 4,  2,  2, (test::form_t) form));
+    }
+
     // An id of -1 skips a slot. test-backend-ops runs no such case on CUDA, so these are for the emulator.
     for (int64_t n : {1, 2, 20}) {
         cases.emplace_back(new test(GGML_TYPE_Q8_0, 64, 32, 8, 3, n, test::GIVEN, "EXPERTS_SKIPPED"));

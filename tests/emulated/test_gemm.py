@@ -47,6 +47,14 @@ def test_other_cards_take_the_experts_of_a_few_tokens_alone(emulate):
     assert emulator.count("MUL_MAT_ID") == outcome.cases / 3
 
 
+@pytest.mark.parametrize("op", ["EXPERTS", "EXPERTS_SKIPPED"])
+def test_other_cards_load_every_format_of_experts_through_rings(emulate, op):
+    emulator = emulate(GGML_CUDA_PORTABLE="1")
+    outcome = backend_ops.judge(emulator.run(backend_ops.command(emulator.arm, Selection(op, ",n=1,.*small=1"))))
+    assert outcome.problems == []
+    assert outcome.cases == emulator.count("PLANNED") > 0
+
+
 @pytest.mark.parametrize("model", ["tiny-qwen3moe", "tiny-qwen35moe", "tiny-gpt-oss"])
 def test_the_pass_matches_the_experts_of_a_model(cpu_build, emulate, model, tmp_path):
     emulator = emulate()

@@ -19,16 +19,44 @@ static __global__ void experts_route(const experts_router router, const experts_
 
     ggml_cuda_pdl_lc();
     ggml_cuda_pdl_sync();
-    experts_choose(router, choices, blockIdx.x, chosen);
-    if ((int) threadIdx.x < choices.n_slots()) {
-        ids[blockIdx.x*choices.n_slots() + threadIdx.x]     = chosen.ids[threadIdx.x];
-        weights[blockIdx.x*choices.n_slots() + threadIdx.x] = chosen.weights[threadIdx.x];
-    }
+    experts_choose(router, choices, blockIdx.x, choices.n_used, chosen);
+    experts_publish(router, choices, blockIdx.x, chosen, ids, weights);
 #else
     GGML_UNUSED_VARS(router, choices, ids, weights);
     NO_DEVICE_CODE;
 #endif // SM90_AVAILABLE
 }
+
+#ifdef SM90_AVAILABLE
+
+// Values i to i + 3 of a token's sum. The slots are added in their order, so every run gives the same bits.
+static __device__ __forceinline__ void experts_add_up(const experts_sum_args & args, const float * terms, const float * weights, const int n_slots, const int token, const int i) {
+    constexpr int at_once = 9; // loads in flight: eight choices and a shared expert
+
+    const int64_t at       = (int64_t) token*args.ne0 + i;
+    const float4  residual = args.residual ? vec4_load(args.residual + at) : vec4_of(0.0f);
+
+    terms += (int64_t) token*n_slots*args.ne0 + i;
+
+    float4 sum = vec4_of(0.0f);
+#pragma unroll 1
+    for (int slot = 0; slot < n_slots; slot += at_once) {
+        float4 values[at_once];
+        float  factors[at_once];
+#pragma unroll
+        for (int k = 0; k < at_once; ++k) {
+            values[k]  = slot + k < n_slots ? __ldcg((const float4 *) (terms + (slot + k)*args.ne0)) : vec4_of(0.0f);
+            factors[k] = slot + k < n_slots ? weights[slot + k] : 0.0f;
+        }
+#pragma unroll
+        for (int k = 0; k < at_once; ++k) {
+            sum = vec4_fma(values[k], vec4_of(factors[k]), sum);
+        }
+    }
+    *(float4 *) (args.dst + at) = vec4_fma(sum, vec4_of(args.scale), residual);
+}
+
+#endif // SM90_AVAILABLE
 
 // blockIdx.y is the token.
 __launch_bounds__(EXPERTS_THREADS)

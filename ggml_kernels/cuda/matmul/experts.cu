@@ -3,7 +3,6 @@
 #include "ggml-cuda/device/sm90.cuh"
 #include "ggml-cuda/device/toggle.cuh"
 #include "ggml-cuda/plan/declined.cuh"
-#include "matvec-config.cuh"
 
 // The most that the mat-vec takes: of tokens, and of pairs of a token and a slot. Measured on an H100.
 static constexpr int EXPERTS_FEW_TOKENS = 16;
@@ -27,18 +26,17 @@ static bool experts_are_few(const experts_choices & choices) {
 }
 
 bool ggml_cuda_experts_can_run(const ggml_cuda_plan & plan, const experts_job & job) {
-    const ggml_cuda_features & device = ggml_cuda_features_of(plan.device_id());
-
     const bool few = experts_are_few(job.choices);
     for (const experts_product & product : job.products) {
         const auto is_aligned = [](const experts_matrix & m) { return ggml_cuda_has_aligned_blocks(m.weights); };
-        if (!std::all_of(product.matrices.begin(), product.matrices.end(), is_aligned) || (few && !matvec_can_quantize(product.ne0(), device))) {
+        if (!std::all_of(product.matrices.begin(), product.matrices.end(), is_aligned)) {
             return false;
         }
     }
     const experts_input & input = job.input;
     return ((uintptr_t) input.x | (uintptr_t) input.weight | (input.stride_token | input.stride_slot)*sizeof(float)) % sizeof(float4) == 0 &&
-           job.choices.n_tokens <= UINT16_MAX && (few ? ampere_mma_available(plan.device().cc) : ggml_cuda_sm90_available(plan.device_id()));
+           job.choices.n_tokens <= UINT16_MAX &&
+           (few ? ampere_mma_available(plan.device().cc) && ggml_cuda_experts_fit_few(job, ggml_cuda_features_of(plan.device_id())) : ggml_cuda_sm90_available(plan.device_id()));
 }
 
 void ggml_cuda_experts_run(ggml_backend_cuda_context & ctx, const experts_job & job, float * dst) {

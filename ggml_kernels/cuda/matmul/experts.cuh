@@ -1,8 +1,9 @@
 #pragma once
 
 // Products of experts. Each token has a slot for each expert that it chose, and one more if all tokens share an expert.
-// A few tokens take the mat-vec, with blocks for each slot. More are sorted by expert on the device, and take the product for many columns.
+// A few tokens take a mat-vec. More are sorted by expert on the device, and take the product for many columns.
 
+#include "ggml-cuda/device/features.cuh"
 #include "products.cuh"
 
 static constexpr int EXPERTS_MAX      = 512;
@@ -122,6 +123,9 @@ bool ggml_cuda_experts_can_run(const ggml_cuda_plan & plan, const experts_job & 
 void ggml_cuda_experts_run(ggml_backend_cuda_context & ctx, const experts_job & job, float * dst);
 
 bool ggml_cuda_experts_enabled();
+
+// Whether the mat-vec has room for the inputs.
+bool ggml_cuda_experts_fit_few(const experts_job & job, const ggml_cuda_features & device);
 
 // The two halves of ggml_cuda_experts_run.
 void ggml_cuda_experts_of_few(ggml_backend_cuda_context & ctx, const experts_job & job, float * dst);

@@ -35,9 +35,29 @@ static matvec_stage matvec_stage_of(const matvec_matrix & m, const int ncols) {
     return {quant_layout_of((ggml_type) m.type).staged_row(m.aligned), ncols == 1};
 }
 
+// The most of any matrix of a launch.
+struct matvec_stages_of_all {
+    int rows   = 0;
+    int nbytes = 0;
+};
+
+// Finds how well each matrix is aligned.
+static matvec_stages_of_all matvec_configure_matrices(matvec_args & args) {
+    matvec_stages_of_all stages;
+    for (int i = 0; i < args.n_matrices; ++i) {
+        matvec_matrix &       m     = args.matrices[i];
+        const matvec_matrix & other = args.matrices[i ^ args.gated];
+
+        m.aligned     = quant_layout_of((ggml_type) m.type).is_aligned((uintptr_t) m.x | (uintptr_t) other.x | m.stride_x | m.stride_expert);
+        stages.rows   = std::max(stages.rows,   matvec_stage_of(m, args.ncols).rows());
+        stages.nbytes = std::max(stages.nbytes, matvec_stage_of(m, args.ncols).nbytes());
+    }
+    return stages;
+}
+
 // Shares the SMs out among the matrices. Returns the number of blocks.
 static int matvec_configure_blocks(matvec_args & args, const int nsm) {
-    const int n = args.gated || args.experts ? 1 : args.n_matrices;
+    const int n = args.gated ? 1 : args.n_matrices;
 
     // Siblings are small, so a block's time follows its turns, and their work as much as their bytes.
     int        shares[MATVEC_MAX_MATRICES] = {n == 1 ? nsm : 1, 1, 1, 1};
@@ -56,13 +76,11 @@ static int matvec_configure_blocks(matvec_args & args, const int nsm) {
         times[busiest] = time(busiest);
     }
 
-    const int multiple = args.experts ? 4 : 1; // their sum takes four rows at a time
-
     int blocks = 0;
     for (int i = 0; i < n; ++i) {
         matvec_matrix & m = args.matrices[i];
         m.first_block = blocks;
-        m.block_rows  = std::max(MATVEC_TILE_ROWS, GGML_PAD(matvec_ceil_div(m.rows, shares[i]), multiple));
+        m.block_rows  = std::max(MATVEC_TILE_ROWS, matvec_ceil_div(m.rows, shares[i]));
         blocks       += matvec_ceil_div(m.rows, m.block_rows);
     }
     for (int i = n; i < args.n_matrices; ++i) {
@@ -134,17 +152,11 @@ static ggml_cuda_kernel_launch_params matvec_configure(matvec_args & args, const
     const int blocks = matvec_configure_blocks(args, device.nsm);
     const int chunks = matvec_ceil_div(args.ne0, QUANT_CHUNK);
 
-    int block_rows  = 0;
-    int stage_rows  = 0;
-    int stage_bytes = 0;
-    for (int i = 0; i < args.n_matrices; ++i) {
-        matvec_matrix &       m     = args.matrices[i];
-        const matvec_matrix & other = args.matrices[i ^ args.gated];
+    const matvec_stages_of_all stages = matvec_configure_matrices(args);
 
-        m.aligned   = quant_layout_of((ggml_type) m.type).is_aligned((uintptr_t) m.x | (uintptr_t) other.x | m.stride_x | m.stride_expert);
-        block_rows  = std::max(block_rows,  m.block_rows);
-        stage_rows  = std::max(stage_rows,  matvec_stage_of(m, args.ncols).rows());
-        stage_bytes = std::max(stage_bytes, matvec_stage_of(m, args.ncols).nbytes());
+    int block_rows = 0;
+    for (int i = 0; i < args.n_matrices; ++i) {
+        block_rows = std::max(block_rows, args.matrices[i].block_rows);
     }
 
     // The quickest shape of as many warps as shared memory has room for.
@@ -153,11 +165,11 @@ static ggml_cuda_kernel_launch_params matvec_configure(matvec_args & args, const
 
         matvec_shape best;
         for (int steps = matvec_ceil_div(chunks, max_warps); steps <= std::min(chunks, 4*matvec_ceil_div(chunks, max_warps)); ++steps) {
-            const matvec_shape shape = matvec_shape_of(args, block_rows, stage_rows, matvec_shared_budget(device)/6, max_warps, steps);
+            const matvec_shape shape = matvec_shape_of(args, block_rows, stages.rows, matvec_shared_budget(device)/6, max_warps, steps);
             best = shape.time < best.time ? shape : best;
         }
 
-        if (const int nbytes = matvec_configure_block(args, best, stage_bytes); nbytes <= matvec_shared_budget(device)) {
+        if (const int nbytes = matvec_configure_block(args, best, stages.nbytes); nbytes <= matvec_shared_budget(device)) {
             matvec_configure_lookahead(args, next, device.dependent_launch ? device.l2_bytes : 0, blocks, best.turns <= matvec_stages(args.ncols == 1));
             return {dim3(blocks), dim3(WARP_SIZE, best.k_warps, best.row_warps << args.gated), nbytes, stream};
         }

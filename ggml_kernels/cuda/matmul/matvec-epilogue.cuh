@@ -4,7 +4,7 @@
 
 #include "ggml-cuda/device/vec4.cuh"
 #include "ggml-cuda/unary.cuh"
-#include "matvec-schedule.cuh"
+#include "matvec-input.cuh"
 
 // In shared memory each warp's sum of squares comes before the sums of products, which are [column][slot][k_padded].
 static constexpr int MATVEC_SQUARES = GGML_PAD(matvec_max_warps(true), 4);
@@ -42,10 +42,10 @@ struct matvec_epilogue {
             }
         }
         if (const int row = batch + (matvec_thread() >> args.gated); row < role.row_end) {
-            const float * all = is_gate(args) ? args.matrices[role.slot.matrix + 1].bias : own.bias;
+            const float * all = is_gate(args) ? args.matrices[1].bias : own.bias;
 
-            dst  = is_gate(args) ? nullptr : own.dst + (int64_t) role.slot.index*own.rows + row;
-            bias = all ? all + (int64_t) role.slot.expert*own.stride_bias + row : nullptr;
+            dst  = is_gate(args) ? nullptr : own.dst + row;
+            bias = all ? all + row : nullptr;
         }
     }
 
@@ -74,8 +74,7 @@ struct matvec_epilogue {
         }
 
         if (one_column && args.floats.norm) {
-            const float * squares = sums - MATVEC_SQUARES;
-            results[0] *= rsqrtf(warp_reduce_sum<WARP_SIZE>(threadIdx.x < blockDim.y*blockDim.z ? squares[threadIdx.x] : 0.0f)/args.ne0 + args.floats.eps);
+            results[0] *= matvec_norm_scale(args, sums - MATVEC_SQUARES, blockDim.y*blockDim.z);
         }
 
 #pragma unroll

@@ -18,6 +18,14 @@ struct matvec_values {
         return exists ? matvec_values{vec4_load(x + i), vec4_load(x + i + 4)} : matvec_values{vec4_of(otherwise), vec4_of(otherwise)};
     }
 
+    // For a norm: adds the squares to a sum, and multiplies by the weights from i on.
+    __device__ __forceinline__ void weigh(const matvec_args & args, const int i, float & squares) {
+        const matvec_values w = load(args.floats.weight, i, i < args.ne0 && args.floats.weight, 1.0f);
+
+        squares += vec4_dot(low, low) + vec4_dot(high, high);
+        *this    = {vec4_mul(low, w.low), vec4_mul(high, w.high)};
+    }
+
     // To a column in the planar layout, with the three lanes that have the rest of the block.
     __device__ __forceinline__ void quantize(char * column, const int padded, const int i) const {
         const float step  = warp_reduce_max<QK8_1/size>(fmaxf(ggml_cuda_q8_amax(low), ggml_cuda_q8_amax(high))) / 127.0f;
@@ -42,6 +50,18 @@ static __device__ __forceinline__ void matvec_prefetch_norm(const matvec_args & 
     }
 }
 
+static __device__ __forceinline__ void matvec_leave_squares(float sum, float * squares) {
+    sum = warp_reduce_sum<WARP_SIZE>(sum);
+    if (threadIdx.x == 0) {
+        squares[matvec_warp()] = sum;
+    }
+}
+
+// By a whole warp, from what so many warps have left.
+static __device__ __forceinline__ float matvec_norm_scale(const matvec_args & args, const float * squares, const uint32_t warps) {
+    return rsqrtf(warp_reduce_sum<WARP_SIZE>(threadIdx.x < warps ? squares[threadIdx.x] : 0.0f)/args.ne0 + args.floats.eps);
+}
+
 // By the whole block. With a norm, each warp also leaves its sum of squares.
 static __device__ __forceinline__ void matvec_quantize_floats(const matvec_args & args, const float * floats, char * column, float * squares) {
     constexpr int at_once = 4; // loads in flight
@@ -53,17 +73,12 @@ static __device__ __forceinline__ void matvec_quantize_floats(const matvec_args 
         float sum = 0.0f;
 #pragma unroll 1
         for (int i = own; i < args.y.padded; i += stride) {
-            const matvec_values x = matvec_values::load(floats,             i, i < args.ne0, 0.0f);
-            const matvec_values w = matvec_values::load(args.floats.weight, i, i < args.ne0 && args.floats.weight, 1.0f);
+            matvec_values x = matvec_values::load(floats, i, i < args.ne0, 0.0f);
 
-            sum += vec4_dot(x.low, x.low) + vec4_dot(x.high, x.high);
-            matvec_values{vec4_mul(x.low, w.low), vec4_mul(x.high, w.high)}.quantize(column, args.y.padded, i);
+            x.weigh(args, i, sum);
+            x.quantize(column, args.y.padded, i);
         }
-        sum = warp_reduce_sum<WARP_SIZE>(sum);
-        if (threadIdx.x == 0) {
-            squares[matvec_warp()] = sum;
-        }
-        return;
+        return matvec_leave_squares(sum, squares);
     }
 
 #pragma unroll 1

@@ -28,7 +28,7 @@ static __device__ __forceinline__ void matvec_run(const matvec_args & args, cons
     const int end       = min(batch + args.batch_rows, role.row_end);
 
     int row = ring.first_row(role, batch);
-    sums += (row - batch)*row_sums + role.side*args.k_padded + threadIdx.y;
+    sums += (row - batch)*row_sums + role.side*args.k_padded + role.k_warp;
 
     const int skew = ring.skew(row, chunk);
 
@@ -53,14 +53,12 @@ static __device__ __forceinline__ void matvec_run(const matvec_args & args, cons
 
 // A block whose slices are at multiples of align bytes.
 template <bool one_column, typename format, int align>
-static __device__ __forceinline__ void matvec_rows_of(const matvec_args & args, const matvec_matrix & m, const matvec_slot & slot, char * shared, uint32_t lane) {
+static __device__ __forceinline__ void matvec_rows_of(const matvec_args & args, const matvec_matrix & m, char * shared, uint32_t lane) {
     using ring_t = matvec_ring<one_column, format, align>;
 
-    const matvec_role role(args, m, slot);
+    const matvec_role role(m, threadIdx.z >> args.gated, threadIdx.z & args.gated, threadIdx.y, blockDim.y);
 
-    const char * x = (role.side ? args.matrices[slot.matrix + 1].x : m.x) + slot.expert*m.stride_expert;
-
-    ring_t ring(args, role, x, m.stride_x, shared + matvec_warp()*ring_t::stages*ring_t::stage_bytes, lane);
+    ring_t ring(args, role, role.side ? args.matrices[1].x : m.x, m.stride_x, shared + matvec_warp()*ring_t::stages*ring_t::stage_bytes, lane);
     if (!args.constant_weights) {
         ggml_cuda_pdl_sync();
     }
@@ -84,7 +82,7 @@ static __device__ __forceinline__ void matvec_rows_of(const matvec_args & args, 
         }
         ring.refill(args, role);
     }
-    matvec_look_ahead(args, slot, true);
+    matvec_look_ahead(args, true);
 
     const bool quantizes = one_column && args.floats.x;
     if (!quantizes) {
@@ -97,7 +95,7 @@ static __device__ __forceinline__ void matvec_rows_of(const matvec_args & args, 
         epilogue.load_biases(args, m);
     }
     if (quantizes) {
-        matvec_quantize_floats(args, args.floats.x + slot.input, activations, sums - MATVEC_SQUARES);
+        matvec_quantize_floats(args, args.floats.x, activations, sums - MATVEC_SQUARES);
         __syncthreads();
     }
 
@@ -120,7 +118,7 @@ static __device__ __forceinline__ void matvec_rows_of(const matvec_args & args, 
 
         batch += args.batch_rows;
         if (batch >= role.row_end) {
-            matvec_look_ahead(args, slot, false);
+            matvec_look_ahead(args, false);
         }
         if (!one_column) {
             epilogue.load_biases(args, m);
@@ -139,23 +137,31 @@ static __device__ __forceinline__ void matvec_rows_of(const matvec_args & args, 
     }
 }
 
-template <bool one_column>
-static __device__ __forceinline__ void matvec_block_of(const matvec_args & args, const matvec_matrix & m, const matvec_slot & slot) {
-    extern __shared__ uint4 matvec_shared[];
-
-    char *         shared = ggml_cuda_keep_shared((char *) matvec_shared);
-    const uint32_t lane   = ggml_cuda_keep(threadIdx.x);
-
+// Calls f with a null pointer to the matrix's format, and with the alignment of its slices as a constant.
+template <typename F>
+static __device__ __forceinline__ void matvec_with_format(const matvec_matrix & m, const F & f) {
     quant_with_format((ggml_type) m.type, [&](auto * tag) {
         using format = std::remove_pointer_t<decltype(tag)>;
 
         constexpr int best  = quant_alignment(format::load_bytes);
         constexpr int least = quant_alignment(format::block_bytes);
         if (best == least || m.aligned) {
-            matvec_rows_of<one_column, format, best>(args, m, slot, shared, lane);
+            f(tag, std::integral_constant<int, best>());
         } else {
-            matvec_rows_of<one_column, format, least>(args, m, slot, shared, lane);
+            f(tag, std::integral_constant<int, least>());
         }
+    });
+}
+
+template <bool one_column>
+static __device__ __forceinline__ void matvec_block_of(const matvec_args & args, const matvec_matrix & m) {
+    extern __shared__ uint4 matvec_shared[];
+
+    char *         shared = ggml_cuda_keep_shared((char *) matvec_shared);
+    const uint32_t lane   = ggml_cuda_keep(threadIdx.x);
+
+    matvec_with_format(m, [&](auto * format, auto align) {
+        matvec_rows_of<one_column, std::remove_pointer_t<decltype(format)>, decltype(align)::value>(args, m, shared, lane);
     });
 }
 
@@ -172,7 +178,7 @@ static __device__ __forceinline__ void matvec_block(const matvec_args & args) {
     for (int i = 1; siblings && i < MATVEC_MAX_MATRICES; ++i) {
         matrix += i < args.n_matrices && (int) blockIdx.x >= args.matrices[i].first_block;
     }
-    matvec_block_of<one_column>(args, args.matrices[matrix], {});
+    matvec_block_of<one_column>(args, args.matrices[matrix]);
 #else
     GGML_UNUSED(args);
     NO_DEVICE_CODE;

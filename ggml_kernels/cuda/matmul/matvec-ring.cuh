@@ -42,7 +42,7 @@ struct matvec_ring {
     int          end;   // of the row, from there
 
     __device__ __forceinline__ matvec_ring(const matvec_args & args, const matvec_role & role, const char * x, const int stride_x, char * data, const uint32_t lane) :
-            x(x), stride_x(stride_x), g(lane/4), piece(lane % 4*16), row(data + g*stride), batch(role.row_begin), chunk(threadIdx.y) {
+            x(x), stride_x(stride_x), g(lane/4), piece(lane % 4*16), row(data + g*stride), batch(role.row_begin), chunk(role.k_warp) {
         start_run(args, role);
     }
 
@@ -101,9 +101,9 @@ struct matvec_ring {
         src  += (int64_t) (args.row_warps*stage_rows)*stride_x;
         if (span + g <= 0) {
             // A warp that has no rows in a run has none in any later one.
-            chunk += blockDim.y;
+            chunk += role.k_warps;
             if (chunk*QUANT_CHUNK >= args.ne0) {
-                chunk  = threadIdx.y;
+                chunk  = role.k_warp;
                 batch += args.batch_rows;
             }
             start_run(args, role);
@@ -125,8 +125,8 @@ private:
 };
 
 // Prefetches weights of the next launch into L2, so that memory stays busy between the two. The last warp does it, a matrix a lane.
-static __device__ __forceinline__ void matvec_look_ahead(const matvec_args & args, const matvec_slot & slot, const bool early) {
-    if (threadIdx.y + 1 < blockDim.y || threadIdx.z + 1 < blockDim.z || threadIdx.x >= MATVEC_MAX_MATRICES || slot.matrix > 0) {
+static __device__ __forceinline__ void matvec_look_ahead(const matvec_args & args, const bool early) {
+    if (threadIdx.y + 1 < blockDim.y || threadIdx.z + 1 < blockDim.z || threadIdx.x >= MATVEC_MAX_MATRICES) {
         return;
     }
     const matvec_lookahead next = args.next[threadIdx.x];
@@ -134,7 +134,7 @@ static __device__ __forceinline__ void matvec_look_ahead(const matvec_args & arg
     const int first = early ? 0 : next.early;
     const int end   = early ? next.early : next.late;
     if (first < end) {
-        ggml_cuda_prefetch_bulk(next.x + slot.expert*args.stride_next + (int64_t) blockIdx.x*next.part + first, end - first);
+        ggml_cuda_prefetch_bulk(next.x + (int64_t) blockIdx.x*next.part + first, end - first);
     }
 }
 

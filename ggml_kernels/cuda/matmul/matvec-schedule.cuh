@@ -70,14 +70,6 @@ struct matvec_lookahead {
     int          late;  // bytes in all, once the block ends
 };
 
-// With experts, each has blocks of its own. A launch with none has only this slot.
-struct matvec_slot {
-    int     index  = 0; // of its column of results
-    int     expert = 0;
-    int     matrix = 0; // the first of its own
-    int64_t input  = 0; // its first float
-};
-
 struct matvec_args {
     int ne0;
     int ncols;
@@ -89,9 +81,6 @@ struct matvec_args {
     int  k_padded;   // the warps along the row, padded to four
     bool gated;      // the two matrices are up and gate, of one type
     bool constant_weights;
-
-    bool    experts;     // the matrices are of one shape, and a block has one of them, or one pair
-    int64_t stride_next; // bytes between the experts of the next launch
 
     // Shared memory has the rings, then these.
     int sums_offset;
@@ -117,10 +106,10 @@ struct matvec_role {
     int row_end;
     int row_warp;
     int side; // 1 for the gate
+    int k_warp;
+    int k_warps;
 
-    matvec_slot slot;
-
-    __device__ __forceinline__ matvec_role(const matvec_args & args, const matvec_matrix & m, const matvec_slot & slot) :
+    __device__ __forceinline__ matvec_role(const matvec_matrix & m, const int row_warp, const int side, const int k_warp, const int k_warps) :
         row_begin((blockIdx.x - m.first_block)*m.block_rows), row_end(min(m.rows, row_begin + m.block_rows)),
-        row_warp(threadIdx.z >> args.gated), side(threadIdx.z & args.gated), slot(slot) {}
+        row_warp(row_warp), side(side), k_warp(k_warp), k_warps(k_warps) {}
 };
