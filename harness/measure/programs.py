@@ -27,8 +27,6 @@ T = TypeVar("T")
 
 # Enough steps to run a graph directly, capture it and replay it.
 WARM_UP_STEPS = 4
-# llama-bench warms up with a whole prompt. One of so many ubatches needs no more than its dropped repetition.
-_LONG_PROMPT = 8192
 _DECLINED = "declined: "
 _MARKER = "arange_f32"
 
@@ -63,8 +61,8 @@ class Programs:
         prompts = [test.length for test in tests if test.prompt]
         generations = [test.length for test in tests if not test.prompt]
         command = self._llama_bench(model, prompts, generations, repetitions, tests[0].context)
-        if not generations and min(prompts) >= _LONG_PROMPT:
-            command.append("--no-warmup")
+        if all(test.is_long_prompt for test in tests):
+            command.append("--no-warmup")  # It would read the whole prompt once more.
         found = dict(self._run(command, self._read_bench_line, len(tests), _variables(tests[0].context)))
         return [found[test.prompt, test.length] for test in tests]
 
@@ -121,7 +119,7 @@ class Programs:
         if self.arm.build.cuda and "CUDA" not in line["backends"].split(","):
             raise CheckFailed(f"llama-bench ran on {line['backends']}, not on CUDA. Run `harness doctor`.")
         tokens = line["n_prompt"] + line["n_gen"]
-        return (line["n_prompt"] > 0, tokens), [ns / tokens for ns in line["samples_ns"][1:]]
+        return (line["n_prompt"] > 0, tokens), [ns / tokens for ns in line["samples_ns"][1:] or line["samples_ns"]]
 
     def _decode_logits(self, model: Path, test: Test, steps: int) -> list[str | Path]:
         at = test.context
@@ -177,6 +175,8 @@ def _variables(context: Context | None) -> dict[str, str]:
     variables: dict[str, str] = {}
     if context and context.attn_transform:
         variables |= {"LLAMA_ATTN_TRANSFORM": context.attn_transform, "LLAMA_ATTN_TRANSFORM_MIN": "1"}
+    if context and context.attn_transform_prompt:
+        variables |= {"LLAMA_ATTN_TRANSFORM_PROMPT": "on", "LLAMA_ATTN_TRANSFORM_MIN": "1"}
     if context and context.prompt and not context.unified:
         # The copies need a unified cache. Without its lists of rows, one sequence has the graph of a separate one.
         variables["LLAMA_KV_ROWS_DISABLE"] = "1"

@@ -19,6 +19,7 @@ MAX_SAMPLES = 1000
 REPETITIONS = 3
 
 _MANUAL = "docs/reference.md"
+_LONG_PROMPT = 8192
 _TEST = re.compile(r"(pp|tg)([1-9]\d{0,6})(?:x([1-9]\d{0,3}))?(?:\+([1-9]\d?))?")
 
 
@@ -59,9 +60,11 @@ class Context:
     attn_transform: str | None = None
     prompt: int | None = None
     unified: bool = False
+    attn_transform_prompt: bool = False
 
     def __str__(self) -> str:
         lossy = f", lossy {self.attn_transform}" if self.attn_transform else ""
+        lossy += ", lossy prompt" * self.attn_transform_prompt
         return f"at {self.depth} {'unified ' if self.unified else ''}{self.cache}{lossy}"
 
 
@@ -90,6 +93,11 @@ class Test:
         if not match or (match[1] == "pp" and (match[3] or match[4])):
             raise ValueError(f"the test {name!r} is not of the form pp512, tg128, tg64x4 or tg64+3")
         return cls(name, match[1] == "pp", int(match[2]), int(match[3]) if match[3] else None, draft=int(match[4] or 0))
+
+    @property
+    def is_long_prompt(self) -> bool:
+        """Whether it has so many ubatches that it needs no warm-up. It may have a single repetition, which is kept."""
+        return self.prompt and self.length >= _LONG_PROMPT
 
     @property
     def stepped(self) -> bool:
@@ -193,9 +201,9 @@ def load(name: str) -> Suite:
             raise ValueError(f"it has more than the limit of {MAX_ROWS:,} rows")
         rows: list[OpRow | ModelRow] = [_op_row(entry, case) for entry in file.op for case in _cases(entry)]
         for entry in file.model:
-            if entry.repetitions < 2:
-                raise ValueError("the first repetition is dropped, so a test needs at least 2")
             tests = [replace(Test.parse(test), repetitions=entry.repetitions) for test in entry.tests]
+            if entry.repetitions < 1 or (entry.repetitions == 1 and not all(test.is_long_prompt for test in tests)):
+                raise ValueError("the first repetition is dropped, so a test needs at least 2")
             rows += _model_rows(entry, [test.within(each) for test in tests for each in entry.contexts] or tests)
         for served in file.serve:
             rows += _model_rows(served, list(_served_tests(served)))

@@ -2,6 +2,7 @@
 
 import json
 import re
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -159,6 +160,16 @@ def prompt_nodes(complete):
         return done.stderr.count("<prompt>"), done.stderr.count("<step>"), done.stderr
 
     return count
+
+
+def test_a_row_can_transform_a_long_prompt_that_it_reads_once(cpu_build, models, prompt_nodes, monkeypatch):
+    test = replace(suites.Test.parse("pp8192"), repetitions=1).within(suites.Context(0, attn_transform_prompt=True))
+    real_run, seen = process.run, {}
+    with monkeypatch.context() as patched:
+        patched.setattr(process, "run", lambda *args, **options: seen.update(options) or real_run(*args, **options))
+        ((ns,),) = Programs(arms.patched(cpu_build), 600).time_model(models["plain"], [test])
+    assert ns > 0
+    assert prompt_nodes(**{name: value for name, value in seen["env"].items() if name.startswith("LLAMA_ATTN")})[0] > 0
 
 
 def test_the_switch_for_prompts_acts_on_them_alone_and_combines_with_that_for_steps(prompt_nodes):

@@ -58,6 +58,7 @@ def test_a_suite_with_a_bom_and_crlf_loads(bench):
         (OP + 'expects = { matvec = ["matvec_3bit"] }', "expects 'matvec_3bit'"),
         (OP + 'torch = ["topk", "x", "k"]', "passes 'k'"),
         ('samples = 2\n[[model]]\nmodels = ["tiny"]\ntests = ["tg8"]\nrepetitions = 1', "first repetition"),
+        ('samples = 2\n[[model]]\nmodels = ["tiny"]\ntests = ["pp8191"]\nrepetitions = 1', "first repetition"),
         (OP + "torch = [1]", "name of a function"),
         ('samples = 2\n[[serve]]\nmodels = ["tiny"]\nslots = [0]\ntokens = 8', "at least one slot"),
         ('samples = 2\n[[model]]\nmodels = ["tiny"]\ntests = ["pp8x2"]', "not of the form"),
