@@ -22,6 +22,7 @@ alignas(1024) thread_local char dynamic_shared[EMULATED_MAX_SHARED + emulated_me
 
 #define SHARED_AS(type, name) extern thread_local type name[sizeof(dynamic_shared)/sizeof(type)] __attribute__((alias("dynamic_shared")))
 SHARED_AS(uint4,              attn_rings);
+SHARED_AS(uint4,              experts_shared);
 SHARED_AS(uint4,              gemm_shared);
 SHARED_AS(uint4,              matvec_shared);
 SHARED_AS(uint4,              prompt_shared);

@@ -15,6 +15,13 @@ def test_every_format_agrees_with_the_cpu(emulate, op):
     assert (emulator.count("MUL_MAT"), emulator.count("RMS_NORM"), emulator.count("SWIGLU")) == (0, 0, 0)
 
 
+def test_a_small_product_with_nothing_to_fuse_is_left_to_the_few_row_mmq(emulate):
+    emulator, chosen = emulate(EMULATED_MMQ_FEW="1"), Selection("GEMM_STEP", "^type=q4_K,.*small=1")
+    outcome = backend_ops.judge(emulator.run(backend_ops.command(emulator.arm, chosen)))
+    assert outcome.problems == []
+    assert 1 == emulator.count("MUL_MAT") < outcome.cases
+
+
 @pytest.mark.parametrize(("group", "case"), [("wide", ""), ("extremes", "columns=8"), ("hazards", "")])
 def test_the_references_hold(emulate, group, case):
     assert hold_references(emulate(), group, "--bf16", "5", "--case", case) == []

@@ -8,9 +8,7 @@
 // A block's start and end take about as long as this many bytes of its weights.
 static constexpr int EXPERTS_BLOCK_COST = 96*1024;
 
-static constexpr int EXPERTS_MAX_WORKERS = matvec_max_warps(true) - 1;
-static constexpr int EXPERTS_SCHEDULERS  = 4; // of an SM
-static constexpr int EXPERTS_RING_STAGES = 3; // more would only lengthen the queues that the code and the input wait in
+static constexpr int EXPERTS_SCHEDULERS = 4; // of an SM
 
 // For n products of so many bytes, the blocks of each with which the SMs finish first. They may take several blocks in turn.
 static int experts_blocks_of_each(const int n, const int64_t nbytes, const int least, const int nsm) {
@@ -57,10 +55,10 @@ struct experts_shape {
 
 // Less what the kernels declare themselves.
 static int experts_shared_budget(const ggml_cuda_features & device) {
-    return matvec_shared_budget(device) - sizeof(experts_chosen) - MATVEC_SQUARES*sizeof(float) - 2*EXPERTS_MAX_STAGES*sizeof(uint64_t);
+    return matvec_shared_budget(device) - sizeof(experts_chosen) - MATVEC_SQUARES*sizeof(float) - 2*EXPERTS_MAX_WORKERS*EXPERTS_STAGES*sizeof(uint64_t) - EXPERTS_LINE;
 }
 
-// The shape for bulk copies with rings of so many bytes in all, if there is one. A ring needs a stage to read and one to fill.
+// The shape for bulk copies with rings of so many bytes in all, if there is one.
 static experts_shape experts_configure_bulk(experts_matvec_args & args, const int room) {
     const matvec_args & product = args.product;
 
@@ -72,18 +70,18 @@ static experts_shape experts_configure_bulk(experts_matvec_args & args, const in
             return {};
         }
         // The lanes of the last chunk read past their rows.
-        stage_bytes = std::max(stage_bytes, (int64_t) (MATVEC_TILE_ROWS - 1)*m.stride_x + format.row_bytes(product.y.padded) + 16 + QUANT_OVERREAD);
+        stage_bytes = std::max(stage_bytes, (int64_t) (MATVEC_TILE_ROWS - 1)*m.stride_x + format.row_bytes(product.y.padded) + EXPERTS_LINE + QUANT_OVERREAD);
     }
-    stage_bytes = GGML_PAD(stage_bytes, 128);
+    stage_bytes = GGML_PAD(stage_bytes, EXPERTS_LINE);
 
     const int chunks = product.y.padded/QUANT_CHUNK;
     const int tiles  = matvec_ceil_div(product.batch_rows, MATVEC_TILE_ROWS);
-    const int stages = std::min<int64_t>(room/stage_bytes, EXPERTS_MAX_STAGES);
-    const auto shape = experts_shape::quickest(chunks, args.n_parts, tiles, [&](const experts_shape & s) { return s.k_warps == chunks && 2*s.teams() <= stages; });
+    const auto shape = experts_shape::quickest(chunks, args.n_parts, tiles, [&](const experts_shape & s) {
+        return s.k_warps == chunks && s.teams()*EXPERTS_STAGES*stage_bytes <= room;
+    });
     if (shape.k_warps) {
-        args.stages      = std::min({EXPERTS_RING_STAGES, stages/shape.teams(), matvec_ceil_div(args.n_parts, shape.part_warps)*matvec_ceil_div(tiles, shape.row_warps)});
         args.stage_bytes = stage_bytes;
-        args.ring_bytes  = args.stages*stage_bytes;
+        args.ring_bytes  = EXPERTS_STAGES*stage_bytes;
     }
     return shape;
 }
@@ -109,7 +107,7 @@ static ggml_cuda_kernel_launch_params experts_configure(experts_matvec_args & ar
     const int room = budget - args.n_columns*product.y.stride - (m.block_rows + 1)*max_row_bytes;
 
     experts_shape shape = may_bulk ? experts_configure_bulk(args, room) : experts_shape{};
-    if (!args.stages) {
+    if (!args.stage_bytes) {
         args.ring_bytes = matvec_stages(true)*stages.nbytes;
         shape = experts_shape::quickest(chunks, args.n_parts, matvec_ceil_div(m.block_rows, stages.rows),
             [&](const experts_shape & s) { return s.warps()*args.ring_bytes <= room; });
@@ -123,7 +121,7 @@ static ggml_cuda_kernel_launch_params experts_configure(experts_matvec_args & ar
     args.part_warps   = init_fastdiv_values(shape.part_warps);
     args.padded       = init_fastdiv_values(product.y.padded);
 
-    product.activations_offset = (args.stages ? shape.teams() : shape.warps())*args.ring_bytes;
+    product.activations_offset = (args.stage_bytes ? shape.teams() : shape.warps())*args.ring_bytes;
     product.sums_offset        = product.activations_offset + args.n_columns*product.y.stride;
     args.factors_offset        = product.sums_offset + m.block_rows*(product.k_padded << product.gated)*sizeof(float);
     args.offsets_offset        = args.factors_offset + product.k_padded*sizeof(float);

@@ -29,16 +29,16 @@ struct experts_bulk_loader {
 
     __device__ __forceinline__ experts_bulk_loader(const experts_block & block, const matvec_role & role, char * shared, const int team, const int part) :
             block(block), args(block.args), role(role), ring(shared + team*args.ring_bytes), part(part) {
-        __shared__ barriers all[EXPERTS_MAX_STAGES];
+        __shared__ barriers all[EXPERTS_MAX_WORKERS][EXPERTS_STAGES];
 
-        of_stages = all + team*args.stages;
+        of_stages = all[team];
     }
 
     __device__ __forceinline__ void init() {
         start_part();
         ggml_cuda_pin(x);
-#pragma unroll 1
-        for (int i = 0; has_team() && i < args.stages; ++i) {
+#pragma unroll
+        for (int i = 0; has_team() && i < EXPERTS_STAGES; ++i) {
             of_stages[i].filled.init(1);
             of_stages[i].freed.init(role.k_warps*WARP_SIZE);
         }
@@ -46,16 +46,10 @@ struct experts_bulk_loader {
         ggml_cuda_syncwarp();
     }
 
-    __device__ __forceinline__ void start(const experts_chosen & chosen) {
-        load(chosen);
-    }
+    static_assert(EXPERTS_STAGES == 2, "each of these loads one");
 
-    __device__ __forceinline__ void fill(const experts_chosen & chosen) {
-#pragma unroll 1
-        for (int turn = 1; turn < args.stages; ++turn) {
-            load(chosen);
-        }
-    }
+    __device__ __forceinline__ void start(const experts_chosen & chosen) { load(chosen); }
+    __device__ __forceinline__ void fill (const experts_chosen & chosen) { load(chosen); }
 
     __device__ __forceinline__ void finish(const experts_chosen & chosen) {
 #pragma unroll 1
@@ -79,7 +73,7 @@ struct experts_bulk_loader {
 
 #pragma unroll 1
         for (int row = first_row(); row < role.row_end; row += turn_rows()) {
-            const int skew = align == 16 ? 0 : ((uint32_t) (uintptr_t) x + row*(uint32_t) stride_x) % 16;
+            const int skew = ((uint32_t) (uintptr_t) x + row*(uint32_t) stride_x) % EXPERTS_LINE;
 
             format slice[1];
             of_stages[stage].filled.wait(parity);
@@ -101,8 +95,8 @@ private:
     __device__ __forceinline__ int  turn_rows() const { return args.product.row_warps*MATVEC_TILE_ROWS; }
 
     __device__ __forceinline__ void advance() {
-        parity ^= stage + 1 == args.stages;
-        stage   = stage + 1 == args.stages ? 0 : stage + 1;
+        parity ^= stage;
+        stage  ^= 1;
     }
 
     __device__ __forceinline__ void start_part() {
@@ -120,7 +114,7 @@ private:
         if (part < args.n_parts && first < role.row_end) {
             if (const int expert = chosen.ids[block.slot(part)]; block.exists(expert)) {
                 const char * src    = x + expert*stride_expert + (int64_t) first*stride_x;
-                const int    skew   = (uintptr_t) src % 16;
+                const int    skew   = (uintptr_t) src % EXPERTS_LINE;
                 const int    nbytes = GGML_PAD(skew + min(MATVEC_TILE_ROWS, role.row_end - first)*stride_x, 16);
 
                 if (has_team()) {

@@ -85,7 +85,7 @@ static void experts_launch(ggml_backend_cuda_context & ctx, const experts_job & 
     args.has_bias     = std::any_of(product.matrices, product.matrices + product.n_matrices, [](const matvec_matrix & m) { return m.bias; });
 
     const ggml_cuda_kernel_launch_params params = experts_configure(args, device, ggml_cuda_sm90_available(ctx.device), ctx.stream());
-    const experts_matvec_kernel          kernel = args.stages ? ggml_cuda_experts_bulk_kernel() : experts_matvec;
+    const experts_matvec_kernel          kernel = args.stage_bytes ? ggml_cuda_experts_bulk_kernel() : experts_matvec;
 
     ggml_cuda_share_sm(kernel, experts_shared_budget(device));
     ggml_cuda_launch_reading_once(kernel, params, window.x, window.nbytes, args);

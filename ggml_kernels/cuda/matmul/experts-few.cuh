@@ -4,8 +4,10 @@
 
 #include "experts-kernel.cuh"
 
-// Of all rings of a block, with bulk copies.
-static constexpr int EXPERTS_MAX_STAGES = 64;
+static constexpr int EXPERTS_MAX_WORKERS = matvec_max_warps(true) - 1;
+
+// Of a team's ring. More would only lengthen the queues that the code and the input wait in.
+static constexpr int EXPERTS_STAGES = 2;
 
 using experts_matvec_kernel = void (*)(experts_matvec_args);
 

@@ -10,6 +10,9 @@
 #include "experts-choose.cuh"
 #include "matvec-kernel.cuh"
 
+// A bulk copy is much quicker between multiples of so many bytes. No buffer starts inside such a line.
+static constexpr int EXPERTS_LINE = 128;
+
 struct experts_matvec_args {
     matvec_args      product; // a block's rows are one batch
     experts_choices  choices;
@@ -27,8 +30,6 @@ struct experts_matvec_args {
     int n_columns;  // of the input, in a block
     int part_terms; // from one part's terms to the next one's
     int has_bias;
-    int stages;     // of a team's ring, or 0 if each warp has its own
-    int stage_bytes;
 
     // fastdiv
     uint3 token_blocks; // in blockIdx.y
@@ -37,7 +38,8 @@ struct experts_matvec_args {
     uint3 padded;
 
     // Shared memory has the rings, the columns, the terms, and then these.
-    int ring_bytes; // of a warp, or of a team
+    int ring_bytes;  // of a warp, or of a team
+    int stage_bytes; // of a team's ring, or else 0
     int factors_offset;
     int offsets_offset;
 };
@@ -172,7 +174,7 @@ struct experts_block {
 // A loader brings the weights to the workers. The router calls start once it has chosen, fill once the input is there, and finish after its other work.
 template <typename Loader>
 static __device__ __forceinline__ void experts_matvec_block(const experts_matvec_args & args) {
-    extern __shared__ uint4 matvec_shared[];
+    extern __shared__ __align__(EXPERTS_LINE) uint4 experts_shared[];
 
     __shared__ experts_chosen chosen;
     __shared__ float          squares[MATVEC_SQUARES];
@@ -180,7 +182,7 @@ static __device__ __forceinline__ void experts_matvec_block(const experts_matvec
     const matvec_args & product = args.product;
     const experts_block block(args, fast_div_modulo(blockIdx.y, args.token_blocks));
 
-    char *         shared  = ggml_cuda_keep_shared((char *) matvec_shared);
+    char *         shared  = ggml_cuda_keep_shared((char *) experts_shared);
     char *         columns = shared + product.activations_offset;
     float *        terms   = (float *) (shared + product.sums_offset);
     float *        factors = (float *) (shared + args.factors_offset);
