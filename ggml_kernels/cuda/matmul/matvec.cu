@@ -109,6 +109,9 @@ static bool matvec_claim_from(ggml_cuda_plan & plan, const int i, const ggml_cud
 }
 
 bool ggml_cuda_matvec_claim(ggml_cuda_plan & plan, const int i, const ggml_cuda_products & products, const matvec_selector select) {
+    if (products.is_bare(plan.device().cc) && products.is_small()) {
+        return false;
+    }
     const auto norm = matvec_norm_of(products.input());
     return (norm && !matvec_is_loose_sum(plan, i, norm->x) && matvec_claim_from(plan, i, products, *norm, select)) ||
            matvec_claim_from(plan, i, products, {products.input()}, select);

@@ -1,6 +1,7 @@
 #include "products.cuh"
 
 #include "ggml-cuda/device/launch.cuh"
+#include "ggml-cuda/mmq-few.cuh"
 #include "ggml-cuda/plan/declined.cuh"
 #include "ggml-cuda/quant/formats.cuh"
 
@@ -37,6 +38,12 @@ ggml_cuda_shared_input * ggml_cuda_products::share_input(ggml_cuda_plan & plan, 
         copy->readers.push_back(p.mul_mat);
     }
     return copy;
+}
+
+bool ggml_cuda_products::is_bare(const int cc) const {
+    const ggml_op before = input()->op;
+    return all.size() == 1 && !all[0].add && before != GGML_OP_RMS_NORM && before != GGML_OP_MUL && before != GGML_OP_GLU &&
+           ggml_cuda_should_use_mmq_few(all[0].weights(), input(), nullptr, cc);
 }
 
 bool ggml_cuda_products::have_constant_weights() const {

@@ -34,6 +34,12 @@ struct ggml_cuda_products {
 
     bool have_constant_weights() const;
 
+    // Whether it is one product with nothing to fuse, not even the rounding of its input, that upstream's few-row MMQ takes.
+    bool is_bare(int cc) const;
+
+    // Such a product is quicker there if it is small. Measured on an H100.
+    bool is_small() const { return ggml_nelements(all[0].weights()) < 1 << 25; }
+
     // What the arguments of all kernels have.
 
     template <typename Matrix>
