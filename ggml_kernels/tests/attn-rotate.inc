@@ -62,7 +62,7 @@ struct test_attn_rotate : public test_attn_case {
             return mask == CAUSAL && i0 == 7 ? 3.0f : 0.0f;
         }
         if (t->name[0] == 'q') {
-            return large && i2 == n_queries - 1 ? 30.0f*random : random;
+            return large && i2 == n_queries - 1 ? 100.0f*random : random;
         }
         if (mask == CAUSAL && type == GGML_TYPE_F16 && i2 >= n_used()) {
             return NAN;

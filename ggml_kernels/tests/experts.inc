@@ -120,7 +120,9 @@ static const bool experts_cases_added = add_patch_cases([](test_case_list & case
     for (ggml_type type : product_types) {
         const int64_t block = ggml_blck_size(type);
 
-        cases.emplace_back(new test(type, 3*block, 37,  5, 2, 1,                test::ALONE));
+        // With one token the pin writes past the end of a slot, unless its rows fill whole blocks.
+        cases.emplace_back(new test(type, 3*block, 37,  5, 2, 1,                test::ALONE, "EXPERTS_FAULT"));
+        cases.emplace_back(new test(type, 3*block, 48,  5, 2, 1,                test::ALONE));
         cases.emplace_back(new test(type, 3*block, 37,  5, 2, counts[turn % 7], test::ALONE));
         cases.emplace_back(new test(type, 256,     256, 6, 3, 1,                (test::form_t) (turn % 5)));
         cases.emplace_back(new test(type, 512,     256, 6, 3, counts[turn % 7], (test::form_t) (turn % 5)));

@@ -1,10 +1,10 @@
-// The cases of a product with many columns, whose counts take turns.
-static void add_gemm_cases(test_case_list & cases, const char * name, const std::vector<int64_t> & counts) {
+// The cases of a product with many columns, whose counts take turns. The pin aborts on misaligned columns, so the views are a fault.
+static void add_gemm_cases(test_case_list & cases, const char * name, const char * fault, const std::vector<int64_t> & counts) {
     using test = test_product;
 
     size_t turn = 0;
     const auto add = [&](ggml_type type, int64_t k, int64_t m, test::form_t form, ggml_glu_op glu = GGML_GLU_OP_SWIGLU) {
-        cases.emplace_back(new test(name, type, k, m, counts[turn++ % counts.size()], form, glu));
+        cases.emplace_back(new test(form == test::VIEWS ? fault : name, type, k, m, counts[turn++ % counts.size()], form, glu));
     };
 
     for (ggml_type type : product_types) {

@@ -8,7 +8,7 @@ from harness.source.series import Selection
 from .test_matvec import decode_a_few_steps, hold_references, run_cases
 
 
-@pytest.mark.parametrize("op", ["GEMM_STEP", "GEMM_PROMPT"])
+@pytest.mark.parametrize("op", ["GEMM_STEP", "GEMM_PROMPT", "GEMM_STEP_FAULT,GEMM_PROMPT_FAULT"])
 def test_every_format_agrees_with_the_cpu(emulate, op):
     emulator = emulate()
     assert run_cases(emulator, op) == emulator.count("PLANNED") > 0
@@ -16,7 +16,7 @@ def test_every_format_agrees_with_the_cpu(emulate, op):
 
 
 def test_a_small_product_with_nothing_to_fuse_is_left_to_the_few_row_mmq(emulate):
-    emulator, chosen = emulate(EMULATED_MMQ_FEW="1"), Selection("GEMM_STEP", "^type=q4_K,.*small=1")
+    emulator, chosen = emulate(EMULATED_MMQ_FEW="1"), Selection("GEMM_STEP,GEMM_STEP_FAULT", "^type=q4_K,.*small=1")
     outcome = backend_ops.judge(emulator.run(backend_ops.command(emulator.arm, chosen)))
     assert outcome.problems == []
     assert 1 == emulator.count("MUL_MAT") < outcome.cases
@@ -39,7 +39,7 @@ def test_a_feed_forward_block_is_three_launches(emulate):
     assert {tuple(graph) for graph in emulator.graphs()} == {("PLANNED",) * 3}
 
 
-@pytest.mark.parametrize("op", ["EXPERTS", "EXPERTS_SKIPPED"])
+@pytest.mark.parametrize("op", ["EXPERTS,EXPERTS_FAULT", "EXPERTS_SKIPPED"])
 def test_a_layer_of_experts_agrees_with_the_cpu(emulate, op):
     emulator = emulate()
     assert run_cases(emulator, op) == emulator.count("PLANNED") > 0
@@ -54,7 +54,7 @@ def test_other_cards_take_the_experts_of_a_few_tokens_alone(emulate):
     assert emulator.count("MUL_MAT_ID") == outcome.cases / 3
 
 
-@pytest.mark.parametrize("op", ["EXPERTS", "EXPERTS_SKIPPED"])
+@pytest.mark.parametrize("op", ["EXPERTS,EXPERTS_FAULT", "EXPERTS_SKIPPED"])
 def test_other_cards_load_every_format_of_experts_through_rings(emulate, op):
     emulator = emulate(GGML_CUDA_PORTABLE="1")
     outcome = backend_ops.judge(emulator.run(backend_ops.command(emulator.arm, Selection(op, ",n=1,.*small=1"))))

@@ -19,11 +19,11 @@ struct attn_codes_shape : prompt_f16_shape<head_size> {
     // Of each run of a tile, a thread's columns are one group.
     static constexpr int runs = exact::n/GGML_ATTN_ROTATE_RUN;
 
-    // A tile of K lies in global memory as it does in shared memory: panels of 128 channels, and then the steps, as [group][run].
-    static constexpr int steps_offset = exact::n*GGML_PAD(head_size, PROMPT_RUN);
-    static constexpr int k_bytes      = steps_offset + GGML_ATTN_ROTATE_GROUPS*runs*sizeof(float);
-    static constexpr int k_stride     = GGML_PAD(k_bytes, 1024);
-    static constexpr int v_offset     = k_stages*k_stride;
+    // A tile's codes are panels of 128 channels, and its steps [group][run]. In shared memory the steps follow the codes.
+    static constexpr int k_bytes    = exact::n*GGML_PAD(head_size, PROMPT_RUN);
+    static constexpr int tile_steps = GGML_ATTN_ROTATE_GROUPS*runs;
+    static constexpr int k_stride   = GGML_PAD(k_bytes + tile_steps*sizeof(float), 1024);
+    static constexpr int v_offset   = k_stages*k_stride;
 
     // A block may take either engine.
     static constexpr int nbytes_shared = std::max(v_offset + v_stages*exact::tile_bytes, exact::nbytes_shared);
@@ -33,7 +33,8 @@ struct attn_codes_shape : prompt_f16_shape<head_size> {
 struct attn_codes {
     char *  q;
     float * q_steps;
-    char *  k;
+    char *  k;        // at a multiple of a tile's size, since memcheck rejects a copy that spans two pages of the pool
+    float * k_steps;
     float * largest;  // step, of each block that rounds them
     int     q_blocks; // of a head
     int     k_blocks;

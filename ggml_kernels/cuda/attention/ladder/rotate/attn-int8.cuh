@@ -30,8 +30,11 @@ struct attn_int8 : prompt_values<attn_codes_shape<d>> {
             } else {
                 const size_t tile = codes.head(args, work.slice, work.head_kv)*args.tiles.cache_tiles + index;
 
-                filled.arrive_expecting(shape::k_bytes);
+                constexpr int steps_bytes = shape::tile_steps*sizeof(float);
+
+                filled.arrive_expecting(shape::k_bytes + steps_bytes);
                 filled.copy(shared + stage*shape::k_stride, codes.k + tile*shape::k_bytes, shape::k_bytes);
+                filled.copy(shared + stage*shape::k_stride + shape::k_bytes, (const char *) (codes.k_steps + tile*shape::tile_steps), steps_bytes);
             }
         }
     };
@@ -44,7 +47,7 @@ struct attn_int8 : prompt_values<attn_codes_shape<d>> {
     int      products[n/2];
 
     __device__ __forceinline__ attn_int8(const prompt_args & args, const attn_codes & codes, const prompt_work & work, char * shared, int /*self*/) :
-            prompt_values<shape>(shared), steps((const float *) (shared + shape::steps_offset) + threadIdx.x % 4*runs) {
+            prompt_values<shape>(shared), steps((const float *) (shared + shape::k_bytes) + threadIdx.x % 4*runs) {
 #pragma unroll
         for (int r = 0; r < 2; ++r) {
             const size_t index = codes.head(args, work.slice, work.head_kv)*args.tiles.query_tiles*PROMPT_QUERIES + prompt_query::index(work, r);

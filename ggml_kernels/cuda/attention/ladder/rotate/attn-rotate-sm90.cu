@@ -12,7 +12,8 @@ __launch_bounds__(PROMPT_THREADS, 1)
 static __global__ void attn_rotate(const GGML_CUDA_GRID_CONSTANT prompt_args args, const GGML_CUDA_GRID_CONSTANT attn_codes codes) {
 #ifdef SM90_AVAILABLE
     const prompt_work work(args);
-    const float *     largest = codes.largest + codes.head(args, work.slice, work.head_kv)*(codes.q_blocks + codes.k_blocks);
+
+    const float * largest = codes.largest + codes.head(args, work.slice, work.head_kv)*(codes.q_blocks + codes.k_blocks);
 
     ggml_cuda_pdl_sync();
 
@@ -62,18 +63,20 @@ static void attn_rotate_launch(ggml_backend_cuda_context & ctx, prompt_args args
     const int k_blocks = std::clamp(attn_round_sm_blocks(d)*attn_device(ctx).nsm/heads, 1, tiles.cache_tiles*shape::runs);
 
     const size_t query_tiles = (size_t) heads*tiles.query_tiles;
+    const size_t cache_tiles = (size_t) heads*tiles.cache_tiles;
 
     ggml_cuda_pool_alloc<char>  q    (ctx.pool(), query_tiles*PROMPT_QUERIES*d);
-    ggml_cuda_pool_alloc<char>  k    (ctx.pool(), (size_t) heads*tiles.cache_tiles*shape::k_bytes);
-    ggml_cuda_pool_alloc<float> steps(ctx.pool(), query_tiles*PROMPT_QUERIES + heads*(q_blocks + k_blocks));
+    ggml_cuda_pool_alloc<char>  k    (ctx.pool(), (cache_tiles + 1)*shape::k_bytes);
+    ggml_cuda_pool_alloc<float> steps(ctx.pool(), cache_tiles*shape::tile_steps + query_tiles*PROMPT_QUERIES + heads*(q_blocks + k_blocks));
 
     launcher.classify();
 
     attn_codes codes = {};
 
     codes.q        = q.get();
-    codes.q_steps  = steps.get();
-    codes.k        = k.get();
+    codes.k        = (char *) GGML_PAD((uintptr_t) k.get(), (uintptr_t) shape::k_bytes);
+    codes.k_steps  = steps.get();
+    codes.q_steps  = codes.k_steps + cache_tiles*shape::tile_steps;
     codes.largest  = codes.q_steps + query_tiles*PROMPT_QUERIES;
     codes.q_blocks = q_blocks;
     codes.k_blocks = k_blocks;

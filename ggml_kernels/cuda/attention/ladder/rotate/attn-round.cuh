@@ -141,7 +141,8 @@ static __device__ __forceinline__ float attn_round_keys(const prompt_args & args
         const float largest = warp_reduce_max<WARP_SIZE>(
             fmaxf(seen & 1 ? keys.largest(0) : GGML_ATTN_ROTATE_LEAST, seen & 2 ? keys.largest(1) : GGML_ATTN_ROTATE_LEAST));
 
-        char * tile = codes.k + (codes.head(args, slice, head_kv)*args.tiles.cache_tiles + first/n)*shape::k_bytes;
+        const size_t index = codes.head(args, slice, head_kv)*args.tiles.cache_tiles + first/n;
+        char *       tile  = codes.k + index*shape::k_bytes;
 #pragma unroll
         for (int r = 0; r < 2; ++r) {
 #pragma unroll
@@ -150,7 +151,7 @@ static __device__ __forceinline__ float attn_round_keys(const prompt_args & args
             }
         }
         if (threadIdx.x % WARP_SIZE == 0) {
-            ((float *) (tile + shape::steps_offset))[group*shape::runs + first % n/GGML_ATTN_ROTATE_RUN] = keys.step(largest);
+            codes.k_steps[index*shape::tile_steps + group*shape::runs + first % n/GGML_ATTN_ROTATE_RUN] = keys.step(largest);
         }
         largest_step = fmaxf(largest_step, keys.step(largest));
 
