@@ -29,6 +29,7 @@ HINT_HADAMARD = 1
 
 _USAGE_WEIGHTS = 1
 _MAX_TYPES = 44
+_BYTES_A_COPY = 1 << 20
 _DTYPES = {"f32": np.float32, "f16": np.float16, "i32": np.int32, "i64": np.int64}
 
 
@@ -198,6 +199,7 @@ class Graph:
 
     def tile(self, tensor: Tensor, data: NDArray[np.uint8]) -> None:
         """Fill a tensor with repeats of `data`."""
+        data = np.tile(data.ravel(), max(1, _BYTES_A_COPY // data.nbytes))
         for offset in range(0, tensor.nbytes, data.nbytes):
             self._invoke("backend_tensor_set", tensor, data, offset, min(data.nbytes, tensor.nbytes - offset))
 

@@ -83,3 +83,15 @@ def test_every_format_of_the_suite_is_filled_with_valid_blocks(cpu_build):
         values = writer.decode(op_worker._pattern(backend, name, "normal", 0).reshape(len(expected), -1), name.upper())
         assert np.isfinite(values).all()
         assert np.corrcoef(values[0], expected[0])[0, 1] > 0.5, name
+
+
+def test_a_few_values_fill_a_large_tensor_in_a_few_copies(cpu_build, monkeypatch):
+    backend, values = Backend(cpu_build.bin, "CPU"), np.arange(3.0)
+    with backend.graph() as graph:
+        x = graph.tensor("f32", [1000, 1000])
+        graph.allocate([graph.call("scale", x, 1.0)])
+        invoke, calls = graph._invoke, []
+        monkeypatch.setattr(graph, "_invoke", lambda *args, **options: calls.append(args) or invoke(*args, **options))
+        graph.tile(x, backend.encode("f32", values))
+        assert len(calls) < 10
+        np.testing.assert_array_equal(graph.read(x), np.resize(values, (1000, 1000)))
