@@ -26,8 +26,8 @@ struct experts_shape {
     int part_warps = 0;
     int row_warps  = 0;
 
-    int teams() const { return part_warps*row_warps; }
-    int warps() const { return k_warps*teams(); }
+    int consumers() const { return part_warps*row_warps; }
+    int warps()     const { return k_warps*consumers(); }
 
     // In turns of the busiest warp's loop. A part starts with an empty ring, and a run with new activations.
     // Rows that are read in several runs come from memory more slowly.
@@ -77,7 +77,7 @@ static experts_shape experts_configure_bulk(experts_matvec_args & args, const in
     const int chunks = product.y.padded/QUANT_CHUNK;
     const int tiles  = matvec_ceil_div(product.batch_rows, MATVEC_TILE_ROWS);
     const auto shape = experts_shape::quickest(chunks, args.n_parts, tiles, [&](const experts_shape & s) {
-        return s.k_warps == chunks && s.teams()*EXPERTS_STAGES*stage_bytes <= room;
+        return s.k_warps == chunks && s.consumers()*EXPERTS_STAGES*stage_bytes <= room;
     });
     if (shape.k_warps) {
         args.stage_bytes = stage_bytes;
@@ -121,7 +121,7 @@ static ggml_cuda_kernel_launch_params experts_configure(experts_matvec_args & ar
     args.part_warps   = init_fastdiv_values(shape.part_warps);
     args.padded       = init_fastdiv_values(product.y.padded);
 
-    product.activations_offset = (args.stage_bytes ? shape.teams() : shape.warps())*args.ring_bytes;
+    product.activations_offset = (args.stage_bytes ? shape.consumers() : shape.warps())*args.ring_bytes;
     product.sums_offset        = product.activations_offset + args.n_columns*product.y.stride;
     args.factors_offset        = product.sums_offset + m.block_rows*(product.k_padded << product.gated)*sizeof(float);
     args.offsets_offset        = args.factors_offset + product.k_padded*sizeof(float);

@@ -4,7 +4,7 @@
 
 #ifdef SM90_AVAILABLE
 
-// A stage is a tile of whole rows, which takes one bulk copy. A team has a warp for each chunk, and the router fills the rings of all teams.
+// A stage is a tile of whole rows, which takes one bulk copy. A consumer has a warp for each chunk, and the router fills the rings of all consumers.
 // So the loads start with the choice, and the workers spend no instructions on them.
 struct experts_bulk_loader {
     struct barriers {
@@ -22,23 +22,23 @@ struct experts_bulk_loader {
 
     // What the router loads next.
     int          part;
-    int          row = 0; // from the team's first
+    int          row = 0; // from the consumer's first
     const char * x;       // of the part's expert 0
     int64_t      stride_expert;
     int          stride_x;
 
-    __device__ __forceinline__ experts_bulk_loader(const experts_block & block, const matvec_role & role, char * shared, const int team, const int part) :
-            block(block), args(block.args), role(role), ring(shared + team*args.ring_bytes), part(part) {
+    __device__ __forceinline__ experts_bulk_loader(const experts_block & block, const matvec_role & role, char * shared, const int consumer, const int part) :
+            block(block), args(block.args), role(role), ring(shared + consumer*args.ring_bytes), part(part) {
         __shared__ barriers all[EXPERTS_MAX_WORKERS][EXPERTS_STAGES];
 
-        of_stages = all[team];
+        of_stages = all[consumer];
     }
 
     __device__ __forceinline__ void init() {
         start_part();
         ggml_cuda_pin(x);
 #pragma unroll
-        for (int i = 0; has_team() && i < EXPERTS_STAGES; ++i) {
+        for (int i = 0; has_consumer() && i < EXPERTS_STAGES; ++i) {
             of_stages[i].filled.init(1);
             of_stages[i].freed.init(role.k_warps*WARP_SIZE);
         }
@@ -90,9 +90,9 @@ struct experts_bulk_loader {
     }
 
 private:
-    __device__ __forceinline__ bool has_team()  const { return threadIdx.x < args.part_warps.z*args.product.row_warps; }
-    __device__ __forceinline__ int  first_row() const { return role.row_begin + role.row_warp*MATVEC_TILE_ROWS; }
-    __device__ __forceinline__ int  turn_rows() const { return args.product.row_warps*MATVEC_TILE_ROWS; }
+    __device__ __forceinline__ bool has_consumer() const { return threadIdx.x < args.part_warps.z*args.product.row_warps; }
+    __device__ __forceinline__ int  first_row()    const { return role.row_begin + role.row_warp*MATVEC_TILE_ROWS; }
+    __device__ __forceinline__ int  turn_rows()    const { return args.product.row_warps*MATVEC_TILE_ROWS; }
 
     __device__ __forceinline__ void advance() {
         parity ^= stage;
@@ -107,7 +107,7 @@ private:
         stride_x      = m.stride_x;
     }
 
-    // One turn of each team. Lanes with none keep step with the last.
+    // One turn of each consumer. Lanes with none keep step with the last.
     __device__ __forceinline__ void load(const experts_chosen & chosen) {
         const int first = first_row() + row;
 
@@ -117,7 +117,7 @@ private:
                 const int    skew   = (uintptr_t) src % EXPERTS_LINE;
                 const int    nbytes = GGML_PAD(skew + min(MATVEC_TILE_ROWS, role.row_end - first)*stride_x, 16);
 
-                if (has_team()) {
+                if (has_consumer()) {
                     of_stages[stage].filled.arrive_expecting(nbytes);
                     of_stages[stage].filled.copy_once(ring + stage*args.stage_bytes, src - skew, nbytes);
                 }

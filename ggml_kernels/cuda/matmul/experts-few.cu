@@ -12,7 +12,7 @@ struct experts_ring_loader {
 
     char * stages;
 
-    __device__ __forceinline__ experts_ring_loader(const experts_block & block, const matvec_role & role, char * shared, int /*team*/, int /*part*/) :
+    __device__ __forceinline__ experts_ring_loader(const experts_block & block, const matvec_role & role, char * shared, int /*consumer*/, int /*part*/) :
         args(block.args.product), role(role), stages(shared + threadIdx.y*block.args.ring_bytes) {}
 
     __device__ __forceinline__ void init() const {}

@@ -6,7 +6,7 @@
 
 static constexpr int EXPERTS_MAX_WORKERS = matvec_max_warps(true) - 1;
 
-// Of a team's ring. More would only lengthen the queues that the code and the input wait in.
+// Of a consumer's ring. More would only lengthen the queues that the code and the input wait in.
 static constexpr int EXPERTS_STAGES = 2;
 
 using experts_matvec_kernel = void (*)(experts_matvec_args);

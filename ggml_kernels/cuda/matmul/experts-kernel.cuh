@@ -3,7 +3,7 @@
 // The mat-vec of experts. A block has the same rows of several matrices, its parts: up and gate of one slot, or down of all slots of a token.
 // So neither the GLU nor the sum over experts leaves the block.
 //
-// The warps along the rows are a team. Teams go over the parts, and then across the rows. Each warp leaves a term for each of its rows.
+// The warps along the rows are a consumer. Consumers go over the parts, and then across the rows. Each warp leaves a term for each of its rows.
 // One more warp, the router, chooses the experts while the others quantize the input. Doing so in each block is quicker than a launch that does it once.
 // While the others multiply, it finds the factor of each term and the offset of each row.
 
@@ -38,8 +38,8 @@ struct experts_matvec_args {
     uint3 padded;
 
     // Shared memory has the rings, the columns, the terms, and then these.
-    int ring_bytes;  // of a warp, or of a team
-    int stage_bytes; // of a team's ring, or else 0
+    int ring_bytes;  // of a warp, or of a consumer
+    int stage_bytes; // of a consumer's ring, or else 0
     int factors_offset;
     int offsets_offset;
 };
@@ -189,15 +189,15 @@ static __device__ __forceinline__ void experts_matvec_block(const experts_matvec
     float *        offsets = (float *) (shared + args.offsets_offset);
     const uint32_t lane    = ggml_cuda_keep(threadIdx.x);
 
-    // The router has a lane for each team.
+    // The router has a lane for each consumer.
     const bool  is_router = threadIdx.y + 1 == blockDim.y;
     const uint2 along     = fast_div_modulo(threadIdx.y, args.k_warps);
-    const int   team      = is_router ? min(threadIdx.x, along.x - 1) : along.x;
-    const uint2 across    = fast_div_modulo(team, args.part_warps);
+    const int   consumer  = is_router ? min(threadIdx.x, along.x - 1) : along.x;
+    const uint2 across    = fast_div_modulo(consumer, args.part_warps);
 
     const matvec_role role(product.matrices[0], /*row_warp =*/ across.x, /*side =*/ 0, along.y, args.k_warps.z);
 
-    Loader loader(block, role, shared, team, across.y);
+    Loader loader(block, role, shared, consumer, across.y);
 
     ggml_cuda_pdl_lc();
     if (is_router) {
