@@ -26,9 +26,12 @@ def report(capsys, *args):
         (RESULTS / "h200-declined.json", 0, "1.246x"),
         (RESULTS / "h200-prompts.json", 0, "3.196x"),
         (RESULTS / "h200-streams.json", 0, "4.598x"),
-        (RESULTS / "h200-ampere.json", 0, "1.762x"),
-        (RESULTS / "h200-checks-kl.json", 0, "0.00545"),
-        (RESULTS / "h200-checks-sanitizers.json", 1, "racecheck gemm-prompt"),
+        (RESULTS / "h100-experts.json", 0, "2.049x"),
+        (RESULTS / "h100-ampere.json", 0, "1.544x"),
+        (RESULTS / "h100-checks-kl.json", 0, "0.00545"),
+        (RESULTS / "h100-checks-attention.json", 0, "racecheck gemm-prompt"),
+        (RESULTS / "h100-checks-ampere-models.json", 0, "97 of 97"),
+        (RESULTS / "attention-eval-h100-rotate.json", 0, "0.9887"),
         (RESULTS / "h200-checks.json", 0, "setup lagging-device"),
         (RESULTS / "h100.json", 0, "2.372x"),
         (RESULTS / "h100-depth.json", 0, "2.185x"),
@@ -79,6 +82,10 @@ def test_no_meaning_rests_on_the_order_of_keys(capsys, tmp_path, path):
         ("Qwen3.5 9B Q2_0, folded", "h200", "9b-folded tg128"),
         ("Llama 8B Q4_K_M, a prompt of 512", "h200-prompts", "llama-8b-q4_k_m pp512"),
         ("Qwen3.5 9B Q4_K_M, a prompt of 512", "h200-prompts", "9b-q4_k_m pp512"),
+        ("Qwen3 30B-A3B Q4_K_M", "h100-experts", "qwen3-30b-a3b-q4_k_m tg128"),
+        ("Qwen3.5 35B-A3B Q4_K_M", "h100-experts", "35b-a3b-q4_k_m tg128"),
+        ("gpt-oss 20B", "h100-experts", "gpt-oss-20b tg128"),
+        ("gpt-oss 20B, a prompt of 512", "h100-experts", "gpt-oss-20b pp512"),
         ("`llama-server`, Llama 8B Q4_K_M, 32 clients", "h200-streams", "llama-8b-q4_k_m stream128x32 -np 32 -c 32768"),
     ],
 )
@@ -89,14 +96,14 @@ def test_the_readme_gives_each_model_its_own_figures(label, file, name):
 
 
 def test_the_readme_and_the_manual_quote_the_result_files():
-    names = ("h200", "h200-prompts", "h200-streams")
+    names = ("h200", "h200-prompts", "h200-streams", "h100-experts")
     rows = [row for name in names for row in findings(result.load(RESULTS / f"{name}.json"))]
     measured = {
         (f"{row.rate('legacy'):,.0f}", f"{row.rate('patched'):,.0f}", f"{row.speedup().ratio:.2f}")
         for row in rows
         if row.row.model
     }
-    for page, count in (("README.md", 9), ("docs/results.md", 37)):
+    for page, count in (("README.md", 13), ("docs/results.md", 52)):
         text = (paths.PACKAGE.parent / page).read_text(encoding="utf-8")
         quoted = re.findall(r"\| ([\d,]+) \| ([\d,]+) \| \**(\d+\.\d\d)", text)
         assert len(quoted) == count
