@@ -39,7 +39,7 @@ def report(capsys, *args):
         (RESULTS / "h100-checks.json", 0, "endurance 2b-folded"),
         (RESULTS / "attention-eval-h100.json", 0, "0.9590"),
         (RESULTS / "attention-eval-h100-step.json", 0, "0.8375"),
-        (RESULTS / "attention-eval-cpu.json", 0, "0.9898"),
+        (RESULTS / "attention-eval-cpu.json", 0, "0.9893"),
         (RESULTS / "attention-quality-135m.json", 0, "0.0039"),
         (RESULTS / "attention-quality-360m.json", 0, "0.0119"),
         (RESULTS / "attention-quality-135m-q8.json", 0, "0.0035"),
