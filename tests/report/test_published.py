@@ -30,7 +30,7 @@ def report(capsys, *args):
         (RESULTS / "h100-ampere.json", 0, "1.544x"),
         (RESULTS / "h100-checks-kl.json", 0, "0.00545"),
         (RESULTS / "h100-checks-attention.json", 0, "racecheck gemm-prompt"),
-        (RESULTS / "h100-checks-ampere-models.json", 0, "97 of 97"),
+        (RESULTS / "h100-checks-ampere-models.json", 0, "0.00907"),
         (RESULTS / "attention-eval-h100-rotate.json", 0, "0.9887"),
         (RESULTS / "h200-checks.json", 0, "setup lagging-device"),
         (RESULTS / "h100.json", 0, "2.372x"),
