@@ -63,8 +63,10 @@ static __device__ __forceinline__ float matvec_norm_scale(const matvec_args & ar
 }
 
 // By the whole block. With a norm, each warp also leaves its sum of squares.
-static __device__ __forceinline__ void matvec_quantize_floats(const matvec_args & args, const float * floats, char * column, float * squares) {
+static __device__ __forceinline__ void matvec_quantize_floats(const matvec_args & args, char * column, float * squares) {
     constexpr int at_once = 4; // loads in flight
+
+    const float * floats = args.floats.x;
 
     const int stride = matvec_values::size*matvec_threads();
     const int own    = matvec_values::size*matvec_thread();

@@ -95,7 +95,7 @@ static __device__ __forceinline__ void matvec_rows_of(const matvec_args & args, 
         epilogue.load_biases(args, m);
     }
     if (quantizes) {
-        matvec_quantize_floats(args, args.floats.x, activations, sums - MATVEC_SQUARES);
+        matvec_quantize_floats(args, activations, sums - MATVEC_SQUARES);
         __syncthreads();
     }
 

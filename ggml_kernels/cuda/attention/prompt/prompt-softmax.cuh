@@ -138,6 +138,7 @@ struct prompt_softmax {
         }
     }
 
+    // Deep in a cache few tiles raise a maximum.
     template <int parts, int m>
     __device__ __forceinline__ void rescale(float (&sums)[parts][m]) const {
         if (ggml_cuda_any(decay[0] != 1.0f || decay[1] != 1.0f)) {

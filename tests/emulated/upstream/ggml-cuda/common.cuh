@@ -190,11 +190,6 @@ inline uint32_t __ballot_sync(uint32_t, bool x) { return emulated_sum<uint32_t>(
 
 inline uint32_t ggml_cuda_ballot(bool x) { return __ballot_sync(0xffffffff, x); }
 
-inline uint32_t __reduce_or_sync(uint32_t, uint32_t x) {
-    const uint64_t * lanes = emulated_exchange(x);
-    return std::accumulate(lanes, lanes + WARP_SIZE, 0u, std::bit_or<uint32_t>());
-}
-
 inline uint32_t __reduce_max_sync(uint32_t, uint32_t x) {
     const uint64_t * lanes = emulated_exchange(x);
     return *std::max_element(lanes, lanes + WARP_SIZE);
