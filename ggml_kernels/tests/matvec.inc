@@ -38,6 +38,9 @@ static const bool matvec_cases_added = add_patch_cases([](test_case_list & cases
         // Too long for a block to quantize.
         add(type, 65536, 8, 1, test::NORM);
     }
+    for (int64_t n : {1, 2, 8, 9}) {
+        cases.emplace_back(new test("MATVEC_BARE", GGML_TYPE_Q4_K, 512, 40, n, test::PLAIN));
+    }
     for (ggml_glu_op glu : {GGML_GLU_OP_GEGLU, GGML_GLU_OP_SWIGLU_OAI, GGML_GLU_OP_REGLU}) {
         add(GGML_TYPE_Q4_K, 512, 64, 1, test::GATED_BIAS, glu);
     }

@@ -109,7 +109,8 @@ def _matvec(
     blocks *= 2.0 ** rng.integers(-1, 2, (len(blocks), 1))
     # For these two, upstream keeps the product of the two scales in F16, where that of small weights is subnormal.
     weights = matrix(type_name, rows, width, rms=1.0 if type_name in ("Q4_1", "Q5_1") else None)
-    return [mirror.mul_mat(weights, mirror.input(blocks.reshape(RUNS, columns, width)))]
+    product = mirror.mul_mat(weights, mirror.input(blocks.reshape(RUNS, columns, width)))
+    return [mirror.add_zeros(product) if 1 < columns <= MATVEC_COLUMNS else product]
 
 
 @dataclass(frozen=True)

@@ -101,7 +101,8 @@ def _route(route: str, fill: Fill, type_name: str, columns: int, mirror: Mirror,
     elif route == "post-norm":
         x = norm(mirror.add(norm(x), x))
     types = [type_name, "Q6_K", "Q4_0"] if route == "siblings" else [type_name]
-    return [mirror.mul_mat(matrix(name, _ROWS, _WIDTH, seed), x) for seed, name in enumerate(types)]
+    products = [mirror.mul_mat(matrix(name, _ROWS, _WIDTH, seed), x) for seed, name in enumerate(types)]
+    return list(map(mirror.add_zeros, products)) if route == "plain" and columns > 1 else products
 
 
 def _closed(gate: int, type_name: str, columns: int, mirror: Mirror, rng: Generator) -> list[Node]:

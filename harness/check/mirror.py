@@ -107,6 +107,11 @@ class Mirror:
         weights = self._weight(matrix.type, matrix.values.shape[::-1], matrix.data)
         return Node(self._graph.call("mul_mat", weights, x.tensor), x.values @ matrix.values.T, sigma)
 
+    def add_zeros(self, x: Node) -> Node:
+        """Adds a bias of zeros. With nothing to fuse, a small product of a few columns would take upstream's kernel."""
+        zeros = self._weight("f32", [x.width], np.zeros(x.width))
+        return Node(self._graph.call("add", x.tensor, zeros), x.values, x.sigma)
+
     def add(self, a: Node, b: Node) -> Node:
         return Node(self._graph.call("add", a.tensor, b.tensor), a.values + b.values, a.sigma + b.sigma)
 

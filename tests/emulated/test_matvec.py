@@ -39,6 +39,13 @@ def test_many_columns_are_left_to_the_few_row_mmq(emulate, columns, left):
     assert emulator.count("MUL_MAT") == (outcome.cases if left else 0)
 
 
+@pytest.mark.parametrize("toggles", [ALONE, {}])
+def test_a_small_product_of_a_few_columns_with_nothing_to_fuse_is_left_to_upstream(emulate, toggles):
+    emulator = emulate(**toggles)
+    assert run_cases(emulator, "MATVEC_BARE") == 4
+    assert ["MUL_MAT" in graph for graph in emulator.graphs()] == [False, True, True, bool(toggles)]
+
+
 def test_siblings_of_any_formats_share_a_launch(emulate):
     emulator = emulate(**ALONE)
     cases = run_cases(emulator, "MATVEC_SIBLINGS")

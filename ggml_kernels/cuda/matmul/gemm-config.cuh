@@ -39,9 +39,12 @@ static ggml_cuda_kernel_launch_params gemm_configure(gemm_args & args, const int
         }
     }
 
+    // The parts of a wide tile are added one after the other, and each takes more than half as long as a chunk.
+    const int max_parts = n > 64 ? std::min<int>(sqrtf(2*args.chunks.z), GEMM_MAX_PARTS) : GEMM_MAX_PARTS;
     const int col_tiles = (args.ncols + n - 1)/n;
+
     args.minor_tiles = init_fastdiv_values(experts ? args.row_tiles : col_tiles);
-    args.shares      = gemm_shares::of(args.row_tiles*col_tiles, args.chunks.z, device.nsm);
+    args.shares      = gemm_shares::of(args.row_tiles*col_tiles, args.chunks.z, device.nsm, max_parts);
 
     const int fixed = gemm_activation_bytes(n) + GEMM_BARRIER_BYTES;
     args.stages = std::min(GEMM_MAX_STAGES, (gemm_shared_budget(device) - fixed)/args.stage_bytes);

@@ -63,11 +63,11 @@ struct gemm_shares {
     int share;
 
     // Adding up the parts takes about as long as a chunk.
-    static __host__ __device__ gemm_shares of(const uint32_t tiles, const uint32_t chunks, const uint32_t blocks) {
+    static __host__ __device__ gemm_shares of(const uint32_t tiles, const uint32_t chunks, const uint32_t blocks, const uint32_t max_parts = GEMM_MAX_PARTS) {
         const uint32_t split = tiles % blocks;
         const uint32_t least = (split*chunks + blocks - 1)/blocks;
         const uint32_t parts = least > 0 ? chunks/least : 1;
-        const uint32_t share = parts < 2 ? least : (chunks - 1)/(parts < GEMM_MAX_PARTS ? parts : GEMM_MAX_PARTS) + 1;
+        const uint32_t share = parts < 2 ? least : (chunks - 1)/(parts < max_parts ? parts : max_parts) + 1;
 
         return {(int) tiles, share + 1 < chunks ? (int) split : 0, (int) share};
     }

@@ -9,9 +9,6 @@
 // Up to one less, the mat-vec is quicker.
 static constexpr int GEMM_STEP_MIN_COLS = 5;
 
-// The same for the few-row MMQ, with nothing to fuse.
-static constexpr int GEMM_STEP_MIN_BARE_COLS = 9;
-
 template <int N>
 GEMM_LAUNCH_BOUNDS(N)
 static __global__ void gemm_step(const gemm_args args) {
@@ -28,11 +25,10 @@ static bool gemm_step_takes(const ggml_cuda_plan & plan, const ggml_tensor * mul
 }
 
 static bool gemm_step_claim(ggml_cuda_plan & plan, const int i, const ggml_cuda_products & products) {
-    const int64_t ncols = ggml_nrows(products.input());
-    if (products.is_bare(plan.device().cc) && (products.is_small() || ncols < GEMM_STEP_MIN_BARE_COLS)) {
+    if (products.is_quicker_upstream(plan.device().cc)) {
         return false;
     }
-    return ggml_cuda_gemm_claim(plan, i, products, gemm_step_select(ncols), {gemm_step_takes, gemm_step_claim});
+    return ggml_cuda_gemm_claim(plan, i, products, gemm_step_select(ggml_nrows(products.input())), {gemm_step_takes, gemm_step_claim});
 }
 
 static bool gemm_step_enabled() {

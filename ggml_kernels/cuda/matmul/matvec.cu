@@ -109,7 +109,7 @@ static bool matvec_claim_from(ggml_cuda_plan & plan, const int i, const ggml_cud
 }
 
 bool ggml_cuda_matvec_claim(ggml_cuda_plan & plan, const int i, const ggml_cuda_products & products, const matvec_selector select) {
-    if (products.is_bare(plan.device().cc) && products.is_small()) {
+    if (products.is_quicker_upstream(plan.device().cc)) {
         return false;
     }
     const auto norm = matvec_norm_of(products.input());

@@ -2,6 +2,7 @@
 
 #include "ggml-cuda/device/launch.cuh"
 #include "ggml-cuda/mmq-few.cuh"
+#include "ggml-cuda/mmvq.cuh"
 #include "ggml-cuda/plan/declined.cuh"
 #include "ggml-cuda/quant/formats.cuh"
 
@@ -40,10 +41,20 @@ ggml_cuda_shared_input * ggml_cuda_products::share_input(ggml_cuda_plan & plan, 
     return copy;
 }
 
-bool ggml_cuda_products::is_bare(const int cc) const {
-    const ggml_op before = input()->op;
-    return all.size() == 1 && !all[0].add && before != GGML_OP_RMS_NORM && before != GGML_OP_MUL && before != GGML_OP_GLU &&
-           ggml_cuda_should_use_mmq_few(all[0].weights(), input(), nullptr, cc);
+// Upstream's kernels for a few columns start sooner, which decides a small product. The sizes were measured on an H100.
+bool ggml_cuda_products::is_quicker_upstream(const int cc) const {
+    const ggml_op before = (input()->view_src ? input()->view_src : input())->op;
+    if (all.size() > 1 || all[0].add || before == GGML_OP_RMS_NORM || before == GGML_OP_MUL || before == GGML_OP_GLU || before == GGML_OP_MUL_MAT) {
+        return false;
+    }
+    const int64_t size  = ggml_nelements(all[0].weights());
+    const int64_t ncols = ggml_nrows(input());
+
+    if (ggml_cuda_should_use_mmq_few(all[0].weights(), input(), nullptr, cc)) {
+        return size < 1 << 25 || (ncols > 4 && ncols <= 8);
+    }
+    // Upstream's mat-vec aborts on some strides.
+    return size < 1 << 24 && ncols > 1 && ncols <= MMVQ_MAX_BATCH_SIZE && ggml_is_contiguous(input());
 }
 
 bool ggml_cuda_products::have_constant_weights() const {

@@ -34,11 +34,8 @@ struct ggml_cuda_products {
 
     bool have_constant_weights() const;
 
-    // Whether it is one product with nothing to fuse, not even the rounding of its input, that upstream's few-row MMQ takes.
-    bool is_bare(int cc) const;
-
-    // Such a product is quicker there if it is small. Measured on an H100.
-    bool is_small() const { return ggml_nelements(all[0].weights()) < 1 << 25; }
+    // Whether it is one product with nothing to fuse, not even the rounding of its input, for which upstream has a quicker kernel.
+    bool is_quicker_upstream(int cc) const;
 
     // What the arguments of all kernels have.
 
