@@ -72,6 +72,29 @@ struct test_attn_rotate : public test_attn_case {
     }
 };
 
+// The last two tiles of the cache are faint, and have values that would show. One query sees them well, so its run of 64 keeps them.
+// There are more tiles than a GPU has splits, so each split starts with one that is not faint.
+struct test_attn_faint : public test_attn_rotate {
+    static constexpr int64_t tiles = 20;
+
+    explicit test_attn_faint(int64_t d) : test_attn_rotate(GGML_TYPE_F16, d, tiles*(d > 128 ? 64 : 128), 1, 256, NO_MASK) {}
+
+    std::string vars() override { return "version=rotate," + VARS_TO_STR3(type, d, tiles) + ",small=1"; }
+
+    float value(const ggml_tensor * t, int64_t i, float random) override {
+        const int64_t row      = i/t->ne[0]/t->ne[1] % t->ne[2];
+        const bool    is_faint = row >= n_rows/tiles*(tiles - 2);
+
+        if (t->name[0] == 'v') {
+            return is_faint ? 1000.0f : random;
+        }
+        if (i % t->ne[0] != 0) {
+            return random/2;
+        }
+        return t->name[0] == 'q' ? (row == 70 ? 3.0f : 10.0f) : is_faint ? -0.9f*sqrtf(d) : 0.0f;
+    }
+};
+
 static const bool attn_rotate_cases_added = add_patch_cases([](test_case_list & cases) {
     using test = test_attn_rotate;
 
@@ -85,5 +108,7 @@ static const bool attn_rotate_cases_added = add_patch_cases([](test_case_list & 
         // so deep that the rings go round many times, and so wide that nothing is split
         cases.emplace_back(new test(GGML_TYPE_F16, d, 9216, 4, 64,  test::LISTED));
         cases.emplace_back(new test(GGML_TYPE_F16, d, 1280, 9, 512, test::CAUSAL, /*large =*/ true));
+
+        cases.emplace_back(new test_attn_faint(d));
     }
 });

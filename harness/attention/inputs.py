@@ -6,7 +6,9 @@ and with none. Format 1 has no masks.
 
 import zipfile
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +27,8 @@ DISTRIBUTIONS: dict[str, Callable[[np.random.Generator, tuple[int, ...]], Array]
     "normal": lambda random, size: random.standard_normal(size),
 }
 
+_HEADS_AT_ONCE = 4
+
 
 @dataclass(frozen=True)
 class Capture:
@@ -41,7 +45,7 @@ class Capture:
         return bool(shape.n <= self.heads.shape[2] and shape.d == self.heads.shape[3])
 
     def save(self, path: Path) -> None:
-        with paths.atomic_write(path) as partial, partial.open("wb") as file:
+        with paths.atomic_write(path) as unfinished, unfinished.open("wb") as file:
             masks: dict[str, Any] = {} if self.spans is None else {"spans": self.spans}
             np.savez(file, format=FORMAT, heads=self.heads, source=self.source, **masks)
 
@@ -72,8 +76,9 @@ class Operands:
     mask: Array | None
 
     def exact(self) -> Array:
-        groups = zip(np.split(self.q, len(self.k)), self.k, self.v, strict=True)
-        return np.concatenate([reference.exact(q, k, v, self.mask) for q, k, v in groups])
+        attend = partial(reference.exact, mask=self.mask)
+        with ThreadPoolExecutor(_HEADS_AT_ONCE) as pool:
+            return np.concatenate(list(pool.map(attend, np.split(self.q, len(self.k)), self.k, self.v)))
 
 
 def causal_mask(problem: Problem) -> Array:

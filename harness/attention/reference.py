@@ -29,6 +29,7 @@ _QUERY_TILE = 128
 _KEY_RUN = 64
 _KEY_GROUPS = 4
 _STEP_BOUND = 1 / 128
+_FAINT_WEIGHT = 1 / 32
 _SIGN_BITS = 0x9E3779B97F4A7C15
 
 
@@ -185,6 +186,11 @@ def rotate(q: Array, k: Array, v: Array, mask: Array | None = None, *, scale: fl
        keys has four groups, which take them two at a time, as the threads of a tensor core do.
     4. The queries form tiles of 128, head by head within each token. Rounding moves a logit by about 17 times
        scale * sqrt(d) * its two steps. Where that product can exceed 1/128 for a tile, the tile is exact in F16.
+    5. In the others the weight of a logit x in base 2 is 2^x at whole x, and linear in between. That moves it by 1.8%,
+       in the root mean square.
+    6. The rows form t tiles of 128, or of 64 for heads of over 128. Each half of a tile of queries leaves out the
+       values of one that the mask shows in full, if for each query it holds under 1 / (32 t) of the weight so far. So
+       at most 1/32 of any query's weight loses its values. A GPU that splits the rows over blocks leaves out fewer.
     """
     (heads, tokens, d), n = q.shape, len(k)
     scale = scale or 1 / math.sqrt(d)
@@ -205,7 +211,32 @@ def rotate(q: Array, k: Array, v: Array, mask: Array | None = None, *, scale: fl
     tiles = np.arange(tokens * heads).reshape(tokens, heads, 1).swapaxes(0, 1) // _QUERY_TILE
     coarse = abs(scale) * math.sqrt(d) * q_steps * k_steps.max() > _STEP_BOUND
     precise = exact(q.astype(np.float16), k, v, mask, scale=scale)
-    return np.where(np.isin(tiles, tiles[coarse]), precise, exact(*rounded, v, mask, scale=scale))
+
+    queries = rounded[0].swapaxes(0, 1).reshape(-1, d)
+    parts = []
+    for start in range(0, len(queries), _QUERY_TILE):
+        some = np.arange(start, min(start + _QUERY_TILE, len(queries)))
+        parts.append(_attend_roughly(scale * queries[some] @ rounded[1].T, mask[some // heads], v, d))
+    rough = np.concatenate(parts).reshape(tokens, heads, -1).swapaxes(0, 1)
+    return np.where(np.isin(tiles, tiles[coarse]), precise, rough)
+
+
+def _attend_roughly(logits: Array, mask: Array, v: Array, d: int) -> Array:
+    """Steps 5 and 6 of `rotate`, for one tile of queries."""
+    rows, n = 64 if d > 128 else 128, len(v)
+    x = (logits + mask) / math.log(2)
+    top = np.ceil(x.max(axis=1, keepdims=True))
+    whole, fraction = np.divmod(np.maximum(x - np.where(top > -np.inf, top, 0), -2000), 1)
+    weights = 2**whole * (1 + fraction)
+
+    starts = np.arange(0, n, rows)
+    full = np.logical_and.reduceat((mask == 0).all(axis=0), starts) & (starts + rows <= n)
+    held = np.add.reduceat(weights, starts, axis=1)
+    faint = held < _FAINT_WEIGHT / len(starts) * held.cumsum(axis=1)
+    skipped = full & np.logical_and.reduceat(faint, np.arange(0, len(x), _QUERY_TILE // 2))
+    kept = ~skipped[np.arange(len(x)) // (_QUERY_TILE // 2)][:, np.arange(n) // rows]
+    # The largest weight is above 1/2, so only an empty sum is below that.
+    return np.asarray((weights * kept) @ v / np.maximum(weights.sum(axis=1, keepdims=True), 0.5))
 
 
 def _rotated(x: Array) -> Array:

@@ -165,7 +165,7 @@ def test_rotate(real, seed):
     assert relative_error(real("rotate", q, k, v, mask, types=types, **options), wanted) < 5e-4
 
 
-@pytest.mark.parametrize(("size", "least", "most"), [(1, 0.003, 0.015), (15, 0, 1e-4)])
+@pytest.mark.parametrize(("size", "least", "most"), [(1, 0.015, 0.025), (15, 0, 1e-4)])
 def test_rotate_loses_little_and_nothing_where_the_logits_are_huge(real, size, least, most):
     random = np.random.default_rng(0)
     q, k, v = ((size * stored(random, "f32", 1, 1, 256, 128)).astype(np.float16).astype(np.float32) for _ in range(3))
@@ -179,7 +179,25 @@ def test_rotate_is_blind_to_what_the_keys_share_and_to_hidden_rows(real):
     wanted = expected(reference.exact, q, k, v, mask)
     k[..., 5] += 30
     k[:, :, 200:] = v[:, :, 200:] = np.nan
-    assert 0.003 < relative_error(real("rotate", q, k, v, mask), wanted) < 0.015
+    assert 0.015 < relative_error(real("rotate", q, k, v, mask), wanted) < 0.025
+
+
+@pytest.mark.parametrize("d", [64, 256])
+@pytest.mark.parametrize("case", ["faint", "seen well by one query", "biased", "merely weak"])
+def test_rotate_leaves_out_the_values_of_a_faint_tile_alone(real, d, case):
+    random = np.random.default_rng(0)
+    q, k, v = (stored(random, "f16", 1, 1, rows, d).astype(np.float32) / 2 for rows in (128, 512, 512))
+    mask = np.zeros((1, 1, 128, 512), np.float16)
+    q[..., 0], k[..., 0] = 10, 0
+    k[:, :, 384:, 0] = -np.sqrt(d) * (0.25 if case == "merely weak" else 0.8)
+    v[:, :, 384:] = 10_000
+    q[0, 0, 70, 0] *= case != "seen well by one query"
+    mask[0, 0, 5, [400, 500]] = -(case == "biased")
+
+    found = real("rotate", q, k, v, mask)
+    assert relative_error(found, expected(reference.rotate, q, k, v, mask)) < 5e-4
+    kept = {"faint": [], "seen well by one query": range(64, 128)}.get(case, range(128))
+    assert np.flatnonzero(found[0, 0].mean(axis=1) > 0.3).tolist() == list(kept)
 
 
 def test_rotate_hides_a_value_that_is_not_finite_from_the_queries_before_it(real):

@@ -38,7 +38,7 @@ def test_rotated_attention_agrees_with_the_cpu(cpu_build, tmp_path):
     count, stderr = run_cases(
         cpu_build, emulator, Selection("ATTN_TRANSFORM", r"^version=rotate,type=(\w+,d=.*small=1|f32)")
     )
-    assert stderr.count("emulated\n") == count >= 27
+    assert stderr.count("emulated\n") == count >= 30
 
 
 @pytest.fixture(scope="module")

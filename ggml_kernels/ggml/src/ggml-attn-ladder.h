@@ -17,7 +17,7 @@ enum ggml_attn_trait {
     X(pool,   "0.0.0", 4, 4, GGML_ATTN_TILES) \
     X(refine, "0.1.0", 8, 1, GGML_ATTN_BLOCKS | GGML_ATTN_MASK | GGML_ATTN_QUANTIZED) \
     X(sketch, "0.2.0", 8, 1, GGML_ATTN_BLOCKS | GGML_ATTN_MASK | GGML_ATTN_QUANTIZED | GGML_ATTN_SKETCHES) \
-    X(rotate, "0.3.0", 1, 1, GGML_ATTN_ROTATES | GGML_ATTN_MASK | GGML_ATTN_QUANTIZED)
+    X(rotate, "0.3.1", 1, 1, GGML_ATTN_ROTATES | GGML_ATTN_MASK | GGML_ATTN_QUANTIZED)
 
 // What all kernels of rotate agree on. Its reference explains them.
 constexpr int   GGML_ATTN_ROTATE_TILE    = 128;
@@ -25,7 +25,9 @@ constexpr int   GGML_ATTN_ROTATE_RUN     = 64;
 constexpr int   GGML_ATTN_ROTATE_GROUPS  = 4; // of a run, which take its keys two at a time
 constexpr int   GGML_ATTN_ROTATE_SAMPLES = 32;
 constexpr float GGML_ATTN_ROTATE_BOUND   = 1.0f/128;
+constexpr float GGML_ATTN_ROTATE_FAINT   = 1.0f/32; // of a query's weight, which all skipped tiles together cannot exceed
 constexpr float GGML_ATTN_ROTATE_LEAST   = 1e-12f; // of the largest value, so that zeros have a step
 
+#define GGML_ATTN_ROTATE_ROWS(d)        ((d) > 128 ? 64 : 128) // of a tile of the cache
 #define GGML_ATTN_ROTATE_FLIPS(channel) (0x9e3779b97f4a7c15ull >> ((channel)/32*8 + (channel) % 8) % 64 & 1)
 #define GGML_ATTN_ROTATE_SAMPLE(i, n)   ((2*(i) + 1)*(int64_t) (n)/(2*GGML_ATTN_ROTATE_SAMPLES))

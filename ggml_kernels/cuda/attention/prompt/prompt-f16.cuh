@@ -3,6 +3,7 @@
 // The exact engine: Q, K, V and the weights in F16, and all sums in F32.
 // In shared memory a tile is cut into panels of 64 channels, in which each row has one run.
 
+#include "ggml-cuda/device/pin.cuh"
 #include "ggml-cuda/device/wgmma-f16.cuh"
 #include "prompt-loader.cuh"
 #include "prompt-loop.cuh"
@@ -70,6 +71,9 @@ struct prompt_f16 : prompt_values<prompt_f16_shape<d>> {
     using shape::tile_bytes;
     using prompt_values<shape>::tiles;
 
+    static constexpr bool  takes_turns = false;  // which gain nothing here
+    static constexpr float guess_limit = 256.0f; // so that F16 holds each weight
+
     const int q_offset;
 
     uint32_t q[d/16][4];
@@ -125,12 +129,49 @@ struct prompt_f16 : prompt_values<prompt_f16_shape<d>> {
         }
     }
 
-    __device__ __forceinline__ void finish_k(float (&s)[n/2], int /*stage*/) const { ggml_cuda_wgmma_settle(s); }
+    __device__ __forceinline__ void load_steps(int /*stage*/)   const {}
+    __device__ __forceinline__ void finish_k(float (&s)[n/2]) const { ggml_cuda_wgmma_settle(s); }
 
     __device__ __forceinline__ float product(const float (&s)[n/2], const int i) const { return s[i]; }
     __device__ __forceinline__ float step(int /*i*/)                             const { return 1.0f; }
 
     __device__ __forceinline__ float2 scale(const prompt_args & args) const { return make_float2(args.scale, args.scale); }
+
+    // What is taken from the logits in base 2, given the largest, and the weight of what remains.
+    static __device__ __forceinline__ float origin(const float largest) { return largest; }
+    static __device__ __forceinline__ float weight(const float logit)   { return exp2f(logit); }
+
+    // Makes the weights with the old maximum, and leaves the products as they are. It waits before it replaces the last tile's.
+    template <typename Wait>
+    __device__ __forceinline__ void guess(const prompt_softmax<n> & softmax, const float (&s)[n/2], const prompt_args & args, float (&added)[2], const Wait & wait) {
+        const auto weights = [&](const int i) {
+            const float low  = weight(fmaf(s[2*i],     args.scale*PROMPT_LOG2_E, -softmax.maximum[i % 2]));
+            const float high = weight(fmaf(s[2*i + 1], args.scale*PROMPT_LOG2_E, -softmax.maximum[i % 2]));
+
+            added[i % 2] += low + high;
+            return make_float2(low, high);
+        };
+
+        constexpr int early_pairs = n/4*3/8; // as many as the registers have room for
+
+        float2 early[early_pairs];
+#pragma unroll
+        for (int i = 0; i < early_pairs; ++i) {
+            early[i] = weights(i);
+            ggml_cuda_pin(early[i].x);
+            ggml_cuda_pin(early[i].y);
+        }
+        wait();
+#pragma unroll
+        for (int i = 0; i < n/4; ++i) {
+            const float2 pair = i < early_pairs ? early[i] : weights(i);
+            this->pair(i) = prompt_pack(pair.x, pair.y);
+        }
+    }
+
+    // Every tile is multiplied by V.
+    __device__ __forceinline__ bool is_faint(const prompt_softmax<n> &, const float (&)[2]) const { return false; }
+    __device__ __forceinline__ bool skips(bool /*is_faint*/)                                const { return false; }
 };
 
 #endif // SM90_AVAILABLE

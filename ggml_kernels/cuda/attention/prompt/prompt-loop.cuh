@@ -1,13 +1,13 @@
 #pragma once
 
 // The main loop. One warpgroup loads tiles, and two multiply them. Each does its softmax while the tensor cores run earlier products.
-// An engine has the operands: how tiles are loaded, and the two products.
+// An engine has the operands: how tiles are loaded, the two products, and the weight of a logit.
 
-#include "ggml-cuda/device/pin.cuh"
 #include "ggml-cuda/device/registers.cuh"
 #include "ggml-cuda/device/wgmma.cuh"
 #include "prompt-epilogue.cuh"
 #include "prompt-ring.cuh"
+#include "prompt-turns.cuh"
 
 // Of a thread in each of the three warpgroups, together. The engine says how many of them the producer has.
 static constexpr int PROMPT_REGISTERS = 504;
@@ -65,8 +65,7 @@ static __device__ __forceinline__ void prompt_consume(const prompt_args & args, 
     ggml_cuda_pdl_sync();
     const int n_steps = ggml_cuda_shfl(prompt_walk(args, work).count(args, work), 0, WARP_SIZE);
 
-    constexpr int pairs       = Engine::n/4; // of weights
-    constexpr int early_pairs = pairs*3/8;   // as many as the registers have room for
+    const prompt_turns<Engine::takes_turns> turns = {self};
 
     prompt_softmax<Engine::n> softmax;
 
@@ -83,6 +82,7 @@ static __device__ __forceinline__ void prompt_consume(const prompt_args & args, 
         ggml_cuda_wgmma_fence();
         engine.multiply_k(s, control.k.stage(step));
         ggml_cuda_wgmma_commit();
+        engine.load_steps(control.k.stage(step));
     };
     const auto start_sums = [&](const int step) {
         settle_sums();
@@ -91,7 +91,7 @@ static __device__ __forceinline__ void prompt_consume(const prompt_args & args, 
         ggml_cuda_wgmma_commit();
     };
     const auto finish_logits = [&](const int step) {
-        engine.finish_k(s, control.k.stage(step));
+        engine.finish_k(s);
         control.k.free(step);
     };
     const auto await_operands = [&](const int step) {
@@ -107,7 +107,7 @@ static __device__ __forceinline__ void prompt_consume(const prompt_args & args, 
     };
     const auto keep_weights = [&] {
 #pragma unroll
-        for (int i = 0; i < pairs; ++i) {
+        for (int i = 0; i < Engine::n/4; ++i) {
             engine.pair(i) = prompt_pack(s[2*i], s[2*i + 1]);
         }
         softmax.rescale(sums);
@@ -125,14 +125,26 @@ static __device__ __forceinline__ void prompt_consume(const prompt_args & args, 
         softmax.step(engine, s, args, first);
         keep_weights();
         await_operands(0);
+        turns.pass(self == 1);
+
+        bool is_faint = false; // the last tile, for this thread
 
         for (int step = 1; step < n_steps; ++step) {
-            const prompt_tile tile = control.tiles[control.k.stage(step)];
+            const bool skips = engine.skips(is_faint);
+            turns.take();
             start_logits(step);
-            start_sums(step - 1);
 
-            ggml_cuda_wgmma_wait<1>();
+            const prompt_tile tile = control.tiles[control.k.stage(step)];
+            if (skips) {
+                turns.pass();
+                ggml_cuda_wgmma_wait<0>();
+            } else {
+                start_sums(step - 1);
+                turns.pass();
+                ggml_cuda_wgmma_wait<1>();
+            }
             finish_logits(step);
+            is_faint = false;
 
             if (tile.kind != PROMPT_FULL || args.softcap != 0.0f) {
                 softmax.step(engine, s, args, tile);
@@ -142,29 +154,22 @@ static __device__ __forceinline__ void prompt_consume(const prompt_args & args, 
                 continue;
             }
 
-            // The first weights wait in other registers until the product has read the last tile's.
-            float  added[2] = {};
-            float2 early[early_pairs];
-#pragma unroll
-            for (int i = 0; i < early_pairs; ++i) {
-                early[i] = softmax.guess(engine, s, args, i, added);
-                ggml_cuda_pin(early[i].x);
-                ggml_cuda_pin(early[i].y);
-            }
-            finish_sums(step - 1);
-#pragma unroll
-            for (int i = 0; i < pairs; ++i) {
-                const float2 weights = i < early_pairs ? early[i] : softmax.guess(engine, s, args, i, added);
-                engine.pair(i) = prompt_pack(weights.x, weights.y);
-            }
-            if (!softmax.accept(added)) {
+            float added[2] = {};
+            engine.guess(softmax, s, args, added, [&] { finish_sums(step - 1); });
+            if (softmax.accept(added, Engine::guess_limit)) {
+                is_faint = engine.is_faint(softmax, added);
+            } else {
                 softmax.step(engine, s, args, {tile.index, PROMPT_FULL});
                 keep_weights();
             }
         }
 
-        start_sums(n_steps - 1);
-        ggml_cuda_wgmma_wait<0>();
+        turns.take();
+        turns.pass(self == 0);
+        if (!engine.skips(is_faint)) {
+            start_sums(n_steps - 1);
+            ggml_cuda_wgmma_wait<0>();
+        }
         settle_sums();
     }
     ggml_cuda_pdl_lc();

@@ -4,9 +4,6 @@
 
 #include "prompt-mask.cuh"
 
-// A guess stands while a thread's weights of one query and tile add up to less than this. F16 holds each of them.
-static constexpr float PROMPT_GUESS_LIMIT = 256.0f;
-
 static __device__ __forceinline__ uint32_t prompt_pack(const float low, const float high) {
     const half2 pair = __floats2half2_rn(low, high);
 
@@ -74,21 +71,10 @@ struct prompt_softmax {
         }
     }
 
-    // Softmax needs no true maximum, only one that keeps the weights in range. So a full tile first tries the old one, and leaves its products as they are.
-    // Returns the weights of logits 2*i and 2*i + 1.
-    template <typename Engine>
-    __device__ __forceinline__ float2 guess(const Engine & engine, const float (&s)[n/2], const prompt_args & args, const int i, float (&added)[2]) const {
-        const float unit = (i % 2 ? engine.scale(args).y : engine.scale(args).x)*PROMPT_LOG2_E*engine.step(2*i);
-        const float low  = exp2f(fmaf(engine.product(s, 2*i),     unit, -maximum[i % 2]));
-        const float high = exp2f(fmaf(engine.product(s, 2*i + 1), unit, -maximum[i % 2]));
-
-        added[i % 2] += low + high;
-        return make_float2(low, high);
-    }
-
-    // Whether the guesses of the whole warp stand.
-    __device__ __forceinline__ bool accept(const float (&added)[2]) {
-        if (ggml_cuda_any(!(added[0] < PROMPT_GUESS_LIMIT && added[1] < PROMPT_GUESS_LIMIT))) {
+    // Softmax needs no true maximum, only one that keeps the weights in range. So for a full tile an engine first guesses that the old one will do.
+    // That stands while each thread of the warp has less than the limit for each query.
+    __device__ __forceinline__ bool accept(const float (&added)[2], const float limit) {
+        if (ggml_cuda_any(!(added[0] < limit && added[1] < limit))) {
             return false;
         }
         sum[0] += added[0];
@@ -125,7 +111,7 @@ struct prompt_softmax {
                 even = fmaxf(even, s[i]);
                 odd  = fmaxf(odd,  s[i + 1]);
             }
-            const float raised = fmaxf(maximum[r], warp_reduce_max<4>(fmaxf(even, odd))*units[r]);
+            const float raised = fmaxf(maximum[r], engine.origin(warp_reduce_max<4>(fmaxf(even, odd))*units[r]));
 
             decay[r]   = exp2f(maximum[r] - raised);
             maximum[r] = raised;
@@ -133,7 +119,7 @@ struct prompt_softmax {
         }
 #pragma unroll
         for (int i = 0; i < n/2; ++i) {
-            s[i]          = exp2f(fmaf(s[i], units[i/2 % 2], -maximum[i/2 % 2]));
+            s[i]          = engine.weight(fmaf(s[i], units[i/2 % 2], -maximum[i/2 % 2]));
             sum[i/2 % 2] += s[i];
         }
     }

@@ -79,6 +79,7 @@ inline float __low2float(half2 a)                { return __half2float(a.x); }
 inline float __high2float(half2 a)               { return __half2float(a.y); }
 inline half2 __lows2half2(half2 a, half2 b)      { return {a.x, b.x}; }
 inline half2 __highs2half2(half2 a, half2 b)     { return {a.y, b.y}; }
+inline half2 __hadd2(half2 a, half2 b)           { return __floats2half2_rn(__low2float(a) + __low2float(b), __high2float(a) + __high2float(b)); }
 inline half2 __hsub2(half2 a, half2 b)           { return __floats2half2_rn(__low2float(a) - __low2float(b), __high2float(a) - __high2float(b)); }
 inline half2 __hneg2(half2 a)                    { return __floats2half2_rn(-__low2float(a), -__high2float(a)); }
 inline half2 __hmul2(half2 a, half2 b)           { return __floats2half2_rn(__low2float(a)*__low2float(b), __high2float(a)*__high2float(b)); }

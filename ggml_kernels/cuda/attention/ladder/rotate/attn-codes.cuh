@@ -10,6 +10,8 @@ template <int head_size>
 struct attn_codes_shape : prompt_f16_shape<head_size> {
     using exact = prompt_f16_shape<head_size>;
 
+    static_assert(exact::n == GGML_ATTN_ROTATE_ROWS(head_size));
+
     static constexpr int k_stages = 4;
     static constexpr int v_stages = 4;
 
@@ -24,6 +26,9 @@ struct attn_codes_shape : prompt_f16_shape<head_size> {
     static constexpr int tile_steps = GGML_ATTN_ROTATE_GROUPS*runs;
     static constexpr int k_stride   = GGML_PAD(k_bytes + tile_steps*sizeof(float), 1024);
     static constexpr int v_offset   = k_stages*k_stride;
+
+    // In the padding of the first stage.
+    static constexpr int filler_offset = k_bytes + 512;
 
     // A block may take either engine.
     static constexpr int nbytes_shared = std::max(v_offset + v_stages*exact::tile_bytes, exact::nbytes_shared);

@@ -5,8 +5,10 @@
 
 namespace {
 
-constexpr int64_t TILE  = GGML_ATTN_ROTATE_TILE;
-constexpr int64_t PANEL = GGML_ATTN_ROTATE_RUN; // the columns of the mask that one product takes
+constexpr int64_t TILE = GGML_ATTN_ROTATE_TILE;
+constexpr int64_t RUN  = GGML_ATTN_ROTATE_RUN;
+
+constexpr float LOG2_E = 1.44269504f;
 
 void round_to_f16(int64_t n, float * y, const float * x) {
     for (int64_t c = 0; c < n; ++c) {
@@ -46,17 +48,28 @@ float round_row(int64_t d, float * x, float largest) {
     return largest/(127.0f*sqrtf(d));
 }
 
+// 2^x at whole x, and linear in between.
+float linear_exp2(float x) {
+    const int32_t bits = 0x1p23f*(std::max(-127.0f, x) + 127.0f);
+
+    float result;
+    memcpy(&result, &bits, sizeof(result));
+    return result;
+}
+
 struct rotate_shape {
     int64_t n; // the columns of the mask
     int64_t d;
     int64_t dv;
+    int64_t panel; // the columns that one product takes
 
     explicit rotate_shape(const ggml_tensor * dst) :
         n (dst->src[GGML_ATTN_SRC_ROWS] ? dst->src[GGML_ATTN_SRC_ROWS]->ne[0] : dst->src[GGML_ATTN_SRC_K]->ne[1]),
         d (dst->src[GGML_ATTN_SRC_K]->ne[0]),
-        dv(dst->ne[0]) {}
+        dv(dst->ne[0]),
+        panel(GGML_ATTN_ROTATE_ROWS(d)) {}
 
-    int64_t padded() const { return GGML_PAD(n, PANEL); }
+    int64_t padded() const { return GGML_PAD(n, panel); }
 };
 
 // The rows of one KV head by column, which all threads share. Zeros stand for those that no query sees.
@@ -74,12 +87,12 @@ struct rotate_head : rotate_shape {
         codes  = arena.take<float>(padded()*d);
         steps  = arena.take<float>(padded());
         values = arena.take<float>(padded()*dv);
-        finite = arena.take<bool>(padded()/PANEL);
+        finite = arena.take<bool>(padded()/panel);
     }
 
     void transpose(float * panels, int64_t column, const float * row) const {
         for (int64_t c = 0; c < d; ++c) {
-            panels[(column/PANEL*d + c)*PANEL + column % PANEL] = row[c];
+            panels[(column/panel*d + c)*panel + column % panel] = row[c];
         }
     }
 };
@@ -99,12 +112,12 @@ struct rotate_work : rotate_shape {
 
     rotate_work(const ggml_tensor * dst, attn_arena & arena) : rotate_shape(dst) {
         row     = arena.take<float>(std::max(d, dv));
-        keys    = arena.take<float>(PANEL*d);
+        keys    = arena.take<float>(panel*d);
         centre  = arena.take<float>(d);
         queries = arena.take<float>(TILE*d);
         factors = arena.take<float>(TILE);
-        biases  = arena.take<float>(TILE*PANEL);
-        weights = arena.take<float>(TILE*PANEL);
+        biases  = arena.take<float>(TILE*panel);
+        weights = arena.take<float>(TILE*panel);
         maxima  = arena.take<float>(TILE);
         totals  = arena.take<float>(TILE);
         sums    = arena.take<float>(TILE*dv);
@@ -124,24 +137,24 @@ struct rotate_slice {
 
     // One token's mask for the panel that starts at `column`.
     void read_mask(float * biases, int64_t token, int64_t column) const {
-        const int64_t count = std::min(PANEL, w.n - column);
+        const int64_t count = std::min(w.panel, w.n - column);
 
         if (const ggml_tensor * mask = dst->src[GGML_ATTN_SRC_MASK]) {
             ggml_cpu_fp16_to_fp32((const ggml_fp16_t *) (attn_rows::start(mask, 0, i3) + token*mask->nb[1]) + column, biases, count);
         } else {
             std::fill_n(biases, count, 0.0f);
         }
-        std::fill(biases + count, biases + PANEL, -INFINITY);
+        std::fill(biases + count, biases + w.panel, -INFINITY);
     }
 
     void find_seen() const {
-        for (int64_t column = params->ith*PANEL; column < w.n; column += params->nth*PANEL) {
+        for (int64_t column = params->ith*w.panel; column < w.n; column += params->nth*w.panel) {
             bool * seen = head.seen + column;
 
-            std::fill_n(seen, PANEL, false);
-            for (int64_t token = dst->ne[2] - 1; token >= 0 && std::count(seen, seen + PANEL, true) < PANEL; --token) {
+            std::fill_n(seen, w.panel, false);
+            for (int64_t token = dst->ne[2] - 1; token >= 0 && std::count(seen, seen + w.panel, true) < w.panel; --token) {
                 read_mask(w.biases, token, column);
-                for (int64_t j = 0; j < PANEL; ++j) {
+                for (int64_t j = 0; j < w.panel; ++j) {
                     seen[j] |= w.biases[j] != -INFINITY;
                 }
             }
@@ -175,12 +188,12 @@ struct rotate_slice {
         ggml_vec_scale_f32(w.d, w.centre, 1.0f/std::max(count, 1));
         round_to_f16(w.d, w.centre, w.centre);
 
-        const auto key   = [&](int64_t j) { return w.keys + j % PANEL*w.d; };
-        const auto group = [&](int64_t j) { return j/2 % GGML_ATTN_ROTATE_GROUPS; };
+        const auto key   = [&](int64_t j) { return w.keys + j % w.panel*w.d; };
+        const auto group = [&](int64_t j) { return j % w.panel/RUN*GGML_ATTN_ROTATE_GROUPS + j/2 % GGML_ATTN_ROTATE_GROUPS; };
 
-        for (int64_t column = params->ith*PANEL; column < w.n; column += params->nth*PANEL) {
-            float largest[GGML_ATTN_ROTATE_GROUPS] = {};
-            for (int64_t j = column; j < column + PANEL; ++j) {
+        for (int64_t column = params->ith*w.panel; column < w.n; column += params->nth*w.panel) {
+            float largest[GGML_ATTN_ROTATE_ROWS(0)/RUN*GGML_ATTN_ROTATE_GROUPS] = {};
+            for (int64_t j = column; j < column + w.panel; ++j) {
                 read_row(head.values + j*w.dv, v, j);
                 read_row(key(j), k, j);
                 head.transpose(head.keys, j, key(j));
@@ -190,57 +203,64 @@ struct rotate_slice {
                     largest[group(j)] = std::max(largest[group(j)], rotate_row(w.d, key(j)));
                 }
             }
-            for (int64_t j = column; j < column + PANEL; ++j) {
+            for (int64_t j = column; j < column + w.panel; ++j) {
                 head.steps[j] = head.seen[j] ? round_row(w.d, key(j), largest[group(j)]) : 0.0f;
                 head.transpose(head.codes, j, key(j));
             }
             const float * values = head.values + column*w.dv;
 
-            head.finite[column/PANEL] = std::all_of(values, values + PANEL*w.dv, [](float x) { return std::isfinite(x); });
+            head.finite[column/w.panel] = std::all_of(values, values + w.panel*w.dv, [](float x) { return std::isfinite(x); });
         }
         ggml_barrier(params->threadpool);
     }
 
-    // Replaces query i's products with a panel by its weights. `steps` are the keys', if they are codes.
-    void weigh(int64_t i, const float * biases, const float * steps) const {
-        float * x = w.weights + i*PANEL;
+    // Replaces query i's products with a panel by its weights, and returns their sum. `steps` are the keys', if they are codes.
+    float weigh(int64_t i, const float * biases, const float * steps) const {
+        float * x = w.weights + i*w.panel;
 
-        if (!shows_any(PANEL, biases)) {
-            std::fill_n(x, PANEL, 0.0f);
-            return;
+        if (!shows_any(w.panel, biases)) {
+            std::fill_n(x, w.panel, 0.0f);
+            return 0.0f;
         }
         if (steps) {
-            ggml_vec_mul_f32(PANEL, x, x, steps);
+            ggml_vec_mul_f32(w.panel, x, x, steps);
         }
-        ggml_vec_scale_f32(PANEL, x, w.factors[i]);
-        ggml_vec_acc_f32(PANEL, x, biases);
-        for (int64_t j = 0; j < PANEL; ++j) {
-            x[j] = biases[j] == -INFINITY ? -INFINITY : x[j];
+        for (int64_t j = 0; j < w.panel; ++j) {
+            x[j] = biases[j] == -INFINITY ? -INFINITY : LOG2_E*(x[j]*w.factors[i] + biases[j]);
         }
 
+        // A whole maximum scales all linear weights alike.
         float max;
-        ggml_vec_max_f32(PANEL, &max, x);
+        ggml_vec_max_f32(w.panel, &max, x);
+        max = steps ? ceilf(max) : max;
         if (max > w.maxima[i]) {
-            const float shrink = expf(w.maxima[i] - max);
+            const float shrink = exp2f(w.maxima[i] - max);
 
             ggml_vec_scale_f32(w.dv, w.sums + i*w.dv, shrink);
             w.totals[i] *= shrink;
             w.maxima[i]  = max;
         }
-        w.totals[i] += ggml_vec_soft_max_f32(PANEL, x, x, w.maxima[i]);
+        std::transform(x, x + w.panel, x, [&, origin = w.maxima[i]](float logit) { return steps ? linear_exp2(logit - origin) : exp2f(logit - origin); });
+
+        float sum;
+        ggml_vec_sum_f32(w.panel, &sum, x);
+        w.totals[i] += sum;
+        return sum;
     }
 
-    void add_values(int64_t count, int64_t column) const {
-        const float * values = head.values + column*w.dv;
+    void add_values(int64_t first, int64_t count, int64_t column) const {
+        const float * values  = head.values + column*w.dv;
+        const float * weights = w.weights + first*w.panel;
+        float *       sums    = w.sums + first*w.dv;
 
-        if (head.finite[column/PANEL]) {
-            simd_gemm(w.sums, w.weights, values, count, PANEL, w.dv);
+        if (head.finite[column/w.panel]) {
+            simd_gemm(sums, weights, values, count, w.panel, w.dv);
             return;
         }
         // A weight of zero has to hide such a value.
-        for (int64_t i = 0; i < count*PANEL; ++i) {
-            if (w.weights[i] != 0.0f) {
-                ggml_vec_mad_f32(w.dv, w.sums + i/PANEL*w.dv, values + i % PANEL*w.dv, w.weights[i]);
+        for (int64_t i = 0; i < count*w.panel; ++i) {
+            if (weights[i] != 0.0f) {
+                ggml_vec_mad_f32(w.dv, sums + i/w.panel*w.dv, values + i % w.panel*w.dv, weights[i]);
             }
         }
     }
@@ -249,25 +269,37 @@ struct rotate_slice {
     void attend(int64_t first, int64_t count, int64_t group, bool is_exact) const {
         const int64_t first_token = first/group;
         const int64_t n_tokens    = (first + count - 1)/group - first_token + 1;
+        const float   faint_share = GGML_ATTN_ROTATE_FAINT/(w.padded()/w.panel);
 
         std::fill_n(w.maxima, count, -INFINITY);
         std::fill_n(w.totals, count, 0.0f);
         std::fill_n(w.sums, count*w.dv, 0.0f);
 
-        for (int64_t column = 0; column < w.n; column += PANEL) {
+        for (int64_t column = 0; column < w.n; column += w.panel) {
             for (int64_t t = 0; t < n_tokens; ++t) {
-                read_mask(w.biases + t*PANEL, first_token + t, column);
+                read_mask(w.biases + t*w.panel, first_token + t, column);
             }
-            if (!shows_any(n_tokens*PANEL, w.biases)) {
+            if (!shows_any(n_tokens*w.panel, w.biases)) {
                 continue;
             }
 
-            std::fill_n(w.weights, count*PANEL, 0.0f);
-            simd_gemm(w.weights, w.queries, (is_exact ? head.keys : head.codes) + column*w.d, count, w.d, PANEL);
-            for (int64_t i = 0; i < count; ++i) {
-                weigh(i, w.biases + ((first + i)/group - first_token)*PANEL, is_exact ? nullptr : head.steps + column);
+            std::fill_n(w.weights, count*w.panel, 0.0f);
+            simd_gemm(w.weights, w.queries, (is_exact ? head.keys : head.codes) + column*w.d, count, w.d, w.panel);
+
+            const bool may_skip = !is_exact && std::all_of(w.biases, w.biases + n_tokens*w.panel, [](float bias) { return bias == 0.0f; });
+            for (int64_t start = 0; start < count; start += RUN) {
+                const int64_t end = std::min(start + RUN, count);
+
+                bool is_faint = may_skip;
+                for (int64_t i = start; i < end; ++i) {
+                    const float sum = weigh(i, w.biases + ((first + i)/group - first_token)*w.panel, is_exact ? nullptr : head.steps + column);
+
+                    is_faint &= sum < faint_share*w.totals[i];
+                }
+                if (!is_faint) {
+                    add_values(start, end - start, column);
+                }
             }
-            add_values(count, column);
         }
     }
 

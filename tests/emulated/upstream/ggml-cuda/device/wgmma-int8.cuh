@@ -7,6 +7,25 @@
 template <int n>
 void ggml_cuda_wgmma_settle(int (&)[n]) {}
 
+struct ggml_cuda_wgmma_filler {
+    static constexpr int value = 32*255*255;
+
+    const uint8_t * matrix;
+
+    ggml_cuda_wgmma_filler(char * shared, const int thread) : matrix((const uint8_t *) shared) {
+        if (thread < WARP_SIZE) {
+            ((uint32_t *) shared)[thread] = 0xffffffff;
+        }
+    }
+
+    void fill(int (&d)[64]) const { std::fill_n(d, 64, std::inner_product(matrix, matrix + 128, matrix, 0)/4); }
+};
+
+inline uint32_t ggml_cuda_pack_int16(const int low, const int high) {
+    const auto saturated = [](const int x) { return (uint32_t) (uint16_t) std::clamp(x, INT16_MIN, INT16_MAX); };
+    return saturated(low) | saturated(high) << 16;
+}
+
 // This is much of a test's time, so it is optimized, unchecked, and done by one lane for all.
 __attribute__((noinline, optimize("O3"), no_sanitize("alignment", "bounds", "shift")))
 inline void emulated_wgmma_int8(int * const (&d)[WARP_SIZE], const uint32_t * const (&a)[WARP_SIZE], const uint64_t b, const int columns) {
@@ -29,12 +48,11 @@ inline void emulated_wgmma_int8(int * const (&d)[WARP_SIZE], const uint32_t * co
     }
 }
 
-template <bool adds, int n>
+template <int n>
 void ggml_cuda_wgmma_int8(int (&d)[n], const uint32_t (&a)[4], const uint64_t b) {
     static int *            sums[WARP_SIZE];
     static const uint32_t * values[WARP_SIZE];
 
-    std::fill_n(d, adds ? 0 : n, 0);
     sums[emulated_lane()]   = d;
     values[emulated_lane()] = a;
     if (emulated_lane() == WARP_SIZE - 1) {
