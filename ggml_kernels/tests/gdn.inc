@@ -146,7 +146,11 @@ static const bool gdn_cases_added = add_patch_cases([](test_case_list & cases) {
         cases.emplace_back(new test_gdn_step(1, 2, n_seqs, n_tokens % 3, GGML_TYPE_F32, /*joined =*/ n_seqs % 2, n_tokens, snapshots));
     }
     cases.emplace_back(new test_gdn_step(16, 32, 1, 1, GGML_TYPE_Q8_0, false, 4, 4));
-    cases.emplace_back(new test_gdn_step(1,  2,  5, 1, GGML_TYPE_BF16, false, 13)); // too many columns
+
+    // Prompts, and more sequences than a step may have.
+    for (const auto & [n_seqs, n_tokens, snapshots] : std::vector<std::array<int, 3>>{{5, 13, 1}, {1, 65, 1}, {2, 97, 4}, {1, 66, 11}, {33, 2, 1}, {65, 1, 2}}) {
+        cases.emplace_back(new test_gdn_step(2, 2, n_seqs, n_tokens % 3, GGML_TYPE_BF16, false, n_tokens, snapshots));
+    }
     for (int64_t n_seqs : {1, 65}) {
         cases.emplace_back(new test_gdn_state_reader(n_seqs));
     }

@@ -30,7 +30,9 @@ struct test_qkv_store : public test_patch_graph {
     const ggml_type      type_v;
     const int            form;
 
-    static constexpr int64_t q_heads = 3, kv_heads = 2, n_cells = 32;
+    static constexpr int64_t q_heads = 3, kv_heads = 2;
+
+    const int64_t n_cells = n_tokens <= 32 ? 32 : 256;
 
     test_qkv_store(const test_qkv_layer & layer, int64_t head, int n_dims, int64_t n_tokens, ggml_type type_k, ggml_type type_v, form_t form = PLAIN) :
         test_patch_graph("QKV_STORE", n_tokens <= 3 || head == 80), layer(layer), head(head), n_dims(n_dims), n_tokens(n_tokens),
@@ -202,6 +204,8 @@ static const bool qkv_cases_added = add_patch_cases([](test_case_list & cases) {
         }
     }
     for (const test_qkv_layer & layer : {llama, all}) {
+        cases.emplace_back(new test(layer, 80,  32,  131, f16,  f16));
+        cases.emplace_back(new test(layer, 256, 256, 130, q8_0, f16));
         cases.emplace_back(new test(layer, 192, 192, 3,  q8_0, f16));
         cases.emplace_back(new test(layer, 256, 256, 22, f16,  q8_0));
         cases.emplace_back(new test(layer, 512, 512, 2,  q8_0, q8_0));

@@ -72,7 +72,7 @@ def emulator(cpu_build, preload, tmp_path):
     [
         (Selection("FWHT_SIGNS", "small=1"), "PLANNED", 2),  # a width of 256
         (Selection("PREP_ACTIVATIONS"), "Q8", 6),  # nine columns, F16 weights, or no node in front
-        (Selection("GDN_STEP"), "PLANNED", 1),  # 65 columns
+        (Selection("GDN_STEP"), "PLANNED", 0),
         (Selection("QKV_STORE"), "PLANNED", 1),  # 20 rotated values
     ],
     ids=["fwht", "prep", "gdn", "qkv"],
@@ -111,6 +111,15 @@ def test_the_passes_match_the_graphs_of_a_model_and_keep_its_logits(cpu_build, e
         "qkv": "ROPE" not in step,
     }
     assert [name for name in variant.expect if matched.get(name) is False] == []
+
+
+def test_a_prompt_takes_one_launch_for_the_convolution_and_its_norms(cpu_build, emulator, tmp_path):
+    run = Run(synth.ensure("tiny-f16"), Schedule(seqs=1, steps=2), options=("--prompt", "130"))
+    (ours,) = decode.decode(emulator.arm, "CPU", [replace(run, out=tmp_path / "ours")])
+    (theirs,) = decode.decode(arms.patched(cpu_build), "CPU", [replace(run, out=tmp_path / "theirs")])
+    assert decode.distance(ours, theirs) < ROUNDING
+    assert emulator.count("GATED_DELTA_NET") > 0
+    assert (emulator.count("SSM_CONV"), emulator.count("CONCAT")) == (0, 0)
 
 
 def test_with_the_toggles_set_the_plan_claims_nothing(emulator):

@@ -91,8 +91,8 @@ static __device__ __forceinline__ void qkv_write(char * head, const ggml_type ty
     }
 }
 
-// blockIdx.x counts the heads of all parts, and y the tokens.
-template <int chunks>
+// blockIdx.x counts the heads of all parts, and y the tokens. A warp takes so many in turn, which share the cost of its frequencies.
+template <int chunks, int turns>
 __launch_bounds__(QKV_MAX_WARPS*WARP_SIZE)
 static __global__ void qkv_store(const qkv_args args) {
     ggml_cuda_pdl_lc();
@@ -107,9 +107,8 @@ static __global__ void qkv_store(const qkv_args args) {
 
     const qkv_part part = block >= v_first ? args.parts[2] : block >= k_first ? args.parts[1] : args.parts[0];
 
-    // Threads beyond the last token or the end of the head stay for the shuffles, with values that are there.
-    const int own_token = blockIdx.y*blockDim.y + threadIdx.y;
-    const int token     = min(own_token, args.n_tokens - 1);
+    const int first_token = (blockIdx.y*blockDim.y + threadIdx.y)*turns;
+    const int set_token   = min(first_token, args.n_tokens - 1); // that the rotations are set up for
 
     const auto index   = [&](const int c) { return c*QKV_CHUNK + 4*(int) threadIdx.x; };
     const auto in_head = [&](const int c) { return index(c) < args.head_size; };
@@ -122,7 +121,7 @@ static __global__ void qkv_store(const qkv_args args) {
 #pragma unroll
     for (int c = 0; c < chunks; ++c) {
         at[c][0] = in_head(c) ? index(c) : 0;
-        rotation[c].set_up(args.rope, part.has_rope, at[c][0], token, args.n_tokens);
+        rotation[c].set_up(args.rope, part.has_rope, at[c][0], set_token, args.n_tokens);
         at[c][1] = rotation[c].partner;
 #pragma unroll
         for (int side = 0; side < 2; ++side) {
@@ -130,47 +129,54 @@ static __global__ void qkv_store(const qkv_args args) {
             weight[c][side] = part.weight ? vec4_load(part.weight + at[c][side])                     : vec4_of(1.0f);
         }
     }
-    const float * src = part.x + token*part.stride_token + head*part.stride_head;
+    const float * first_src = part.x + set_token*part.stride_token + head*part.stride_head;
 
     ggml_cuda_pdl_sync();
 
-    float4 x[chunks][2];
-    float4 pos[chunks];
-#pragma unroll
-    for (int c = 0; c < chunks; ++c) {
-        x[c][0] = vec4_load(src + at[c][0]);
-        x[c][1] = vec4_load(src + at[c][1]);
-        pos[c]  = rotation[c].load_positions(args.rope);
-    }
-    const int64_t row = part.rows ? part.rows[token] : token;
+#pragma unroll 1
+    for (int turn = 0; turn < turns; ++turn) {
+        // Threads beyond the last token or the end of the head stay for the shuffles, with values that are there.
+        const int     token = min(first_token + turn, args.n_tokens - 1);
+        const float * src   = first_src + (token - set_token)*part.stride_token;
 
-    // The scale of the norm comes last, since the rotation is linear.
-    float4 v[chunks];
-    float  sum = 0.0f;
+        float4 x[chunks][2];
+        float4 pos[chunks];
 #pragma unroll
-    for (int c = 0; c < chunks; ++c) {
-        const float4 own   = vec4_add(x[c][0], bias[c][0]);
-        const float4 other = vec4_add(x[c][1], bias[c][1]);
+        for (int c = 0; c < chunks; ++c) {
+            x[c][0] = vec4_load(src + at[c][0]);
+            x[c][1] = vec4_load(src + at[c][1]);
+            pos[c]  = rotation[c].load_positions(args.rope.pos + (token - set_token));
+        }
+        const int64_t row = part.rows ? part.rows[token] : token;
 
-        sum += in_head(c) ? vec4_dot(own, own) : 0.0f;
-        v[c] = rotation[c].apply(args.rope, pos[c], vec4_mul(own, weight[c][0]), vec4_mul(other, weight[c][1]));
-    }
-
-    float scale = part.scale;
-    if (part.has_norm) {
-        scale *= rsqrtf(warp_reduce_sum<WARP_SIZE>(sum)/args.head_size + part.eps);
-    }
+        // The scale of the norm comes last, since the rotation is linear.
+        float4 v[chunks];
+        float  sum = 0.0f;
 #pragma unroll
-    for (int c = 0; c < chunks; ++c) {
-        v[c] = vec4_mul(v[c], scale);
-    }
-    if (part.fwht) {
-        qkv_fwht(v, part.fwht);
-    }
+        for (int c = 0; c < chunks; ++c) {
+            const float4 own   = vec4_add(x[c][0], bias[c][0]);
+            const float4 other = vec4_add(x[c][1], bias[c][1]);
 
-    char * dst = part.dst + row*part.nb_row + head*part.nb_head;
+            sum += in_head(c) ? vec4_dot(own, own) : 0.0f;
+            v[c] = rotation[c].apply(args.rope, pos[c], vec4_mul(own, weight[c][0]), vec4_mul(other, weight[c][1]));
+        }
+
+        float scale = part.scale;
+        if (part.has_norm) {
+            scale *= rsqrtf(warp_reduce_sum<WARP_SIZE>(sum)/args.head_size + part.eps);
+        }
 #pragma unroll
-    for (int c = 0; c < chunks; ++c) {
-        qkv_write(dst, part.type, index(c), v[c], in_head(c) && own_token == token);
+        for (int c = 0; c < chunks; ++c) {
+            v[c] = vec4_mul(v[c], scale);
+        }
+        if (part.fwht) {
+            qkv_fwht(v, part.fwht);
+        }
+
+        char * dst = part.dst + row*part.nb_row + head*part.nb_head;
+#pragma unroll
+        for (int c = 0; c < chunks; ++c) {
+            qkv_write(dst, part.type, index(c), v[c], in_head(c) && first_token + turn == token);
+        }
     }
 }

@@ -150,8 +150,8 @@ struct qkv_rotation {
         }
     }
 
-    __device__ __forceinline__ float4 load_positions(const qkv_rope & rope) const {
-        return make_float4(rope.pos[pos_at[0]], rope.pos[pos_at[1]], rope.pos[pos_at[2]], rope.pos[pos_at[3]]);
+    __device__ __forceinline__ float4 load_positions(const int32_t * pos) const {
+        return make_float4(pos[pos_at[0]], pos[pos_at[1]], pos[pos_at[2]], pos[pos_at[3]]);
     }
 
     __device__ __forceinline__ float4 apply(const qkv_rope & rope, const float4 pos, const float4 own, float4 other) const {

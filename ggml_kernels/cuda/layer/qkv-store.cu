@@ -9,6 +9,15 @@
 // Up to here a block is one warp, so that it finds room on an SM that the mat-vecs fill.
 static constexpr int QKV_FEW_TOKENS = 8;
 
+// From here on there are warps enough for each to take several tokens.
+static constexpr int QKV_MANY_TOKENS = 128;
+static constexpr int QKV_TURNS       = 4;
+
+template <int turns>
+static auto qkv_select(const int head_size) {
+    return head_size <= QKV_CHUNK ? qkv_store<1, turns> : head_size <= 2*QKV_CHUNK ? qkv_store<2, turns> : qkv_store<QKV_MAX_HEAD/QKV_CHUNK, turns>;
+}
+
 // Describes the chain's input as heads, if the kernel can load it four values at a time.
 static bool qkv_describe_input(const ggml_tensor * x, const qkv_args & args, qkv_part & part) {
     const int64_t width = ggml_nelements(x) / args.n_tokens;
@@ -67,8 +76,9 @@ static bool qkv_claim(ggml_cuda_plan & plan, const int i, const qkv_layer & laye
     args.n_tokens         = rope->ne[2];
     args.constant_vectors = is_constant(rope->src[2]);
 
+    const int  turns = args.n_tokens < QKV_MANY_TOKENS ? 1 : QKV_TURNS;
     const dim3 threads(WARP_SIZE, args.n_tokens <= QKV_FEW_TOKENS ? 1 : QKV_MAX_WARPS);
-    dim3       blocks(0, (args.n_tokens + threads.y - 1) / threads.y);
+    dim3       blocks(0, (args.n_tokens - 1)/(threads.y*turns) + 1);
 
     ggml_cuda_fusion fusion;
     fusion.inputs = {rope->src[1], rope->src[2]};
@@ -89,7 +99,7 @@ static bool qkv_claim(ggml_cuda_plan & plan, const int i, const qkv_layer & laye
         fusion.outputs.push_back(last);
     }
 
-    const auto kernel = args.head_size <= QKV_CHUNK ? qkv_store<1> : args.head_size <= 2*QKV_CHUNK ? qkv_store<2> : qkv_store<QKV_MAX_HEAD/QKV_CHUNK>;
+    const auto kernel = turns == 1 ? qkv_select<1>(args.head_size) : qkv_select<QKV_TURNS>(args.head_size);
 
     fusion.may_alias = [](const ggml_tensor * output, const ggml_tensor * input) { return output->op == GGML_OP_SET_ROWS && input == output->src[2]; };
     fusion.launch    = [=](ggml_backend_cuda_context & ctx) {
