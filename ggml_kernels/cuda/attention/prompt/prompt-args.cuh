@@ -60,9 +60,9 @@ struct prompt_args {
 
     prompt_tiles tiles;
 
-    // With several splits each leaves its part: for each row of dst the unscaled sums, and the maximum and the sum of the weights.
+    // With several splits each leaves its part: for each row of dst its mean, and the maximum and the sum of the weights.
     int      n_splits;
-    float *  part_sums;
+    void *   part_means;
     float2 * part_weights;
 
     static int64_t columns(const ggml_tensor * dst) { return dst->src[5] ? dst->src[5]->ne[0] : dst->src[1]->ne[1]; }

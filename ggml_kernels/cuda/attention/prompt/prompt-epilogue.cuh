@@ -8,7 +8,11 @@ static constexpr int PROMPT_MERGE_THREADS = 256;
 
 #ifdef SM90_AVAILABLE
 
-template <int n, int parts, int m>
+static __device__ __forceinline__ void prompt_assign(float2 & pair, const float x, const float y) { pair = make_float2(x, y); }
+static __device__ __forceinline__ void prompt_assign(half2 &  pair, const float x, const float y) { pair = __floats2half2_rn(x, y); }
+
+// A part's values go two to a Pair, which is float2 or half2.
+template <typename Pair, int n, int parts, int m>
 static __device__ __forceinline__ void prompt_store(const prompt_args & args, const prompt_softmax<n> & softmax, const float (&sums)[parts][m]) {
     constexpr int d = 2*parts*m;
 
@@ -24,25 +28,33 @@ static __device__ __forceinline__ void prompt_store(const prompt_args & args, co
             continue;
         }
 
-        float   factor = 1.0f;
-        float * dst    = args.part_sums;
-        if (args.n_splits == 1) {
-            factor = args.normalizer(query.head, softmax.maximum[r], sum);
-            dst    = args.dst;
-        } else if (threadIdx.x % 4 == 0) {
-            args.part_weights[row] = make_float2(softmax.maximum[r], sum);
-        }
+        const auto store = [&](auto * dst, const float factor) {
 #pragma unroll
-        for (int i = 2*r; i < parts*m; i += 4) {
-            ((float2 *) (dst + row*d))[i/4*4 + threadIdx.x % 4] = make_float2(sums[i/m][i % m]*factor, sums[i/m][i % m + 1]*factor);
+            for (int i = 2*r; i < parts*m; i += 4) {
+                prompt_assign(dst[row*(d/2) + i/4*4 + threadIdx.x % 4], sums[i/m][i % m]*factor, sums[i/m][i % m + 1]*factor);
+            }
+        };
+        if (args.n_splits == 1) {
+            store((float2 *) args.dst, args.normalizer(query.head, softmax.maximum[r], sum));
+            continue;
+        }
+        store((Pair *) args.part_means, sum == 0.0f ? 0.0f : 1.0f/sum);
+        if (threadIdx.x % 4 == 0) {
+            args.part_weights[row] = make_float2(softmax.maximum[r], sum);
         }
     }
 }
 
 #endif // SM90_AVAILABLE
 
+static __device__ __forceinline__ float4 prompt_load_four(const float2 * pairs) { return *(const float4 *) pairs; }
+
+static __device__ __forceinline__ float4 prompt_load_four(const half2 * pairs) {
+    return make_float4(__low2float(pairs[0]), __high2float(pairs[0]), __low2float(pairs[1]), __high2float(pairs[1]));
+}
+
 // A thread has four channels.
-template <int d>
+template <int d, typename Pair>
 __launch_bounds__(PROMPT_MERGE_THREADS)
 static __global__ void prompt_merge(const prompt_args args) {
     const size_t index  = (size_t) blockIdx.x*PROMPT_MERGE_THREADS + threadIdx.x;
@@ -61,14 +73,14 @@ static __global__ void prompt_merge(const prompt_args args) {
 #pragma unroll 4
     for (int split = 0; split < args.n_splits; ++split) {
         const float2 weights = args.part_weights[split*n_rows + row];
-        const float4 part    = ((const float4 *) args.part_sums)[split*n_rows*(d/4) + index];
+        const float4 part    = prompt_load_four((const Pair *) args.part_means + 2*(split*n_rows*(d/4) + index));
 
         const float raised = fmaxf(maximum, weights.x);
         const float a      = exp2f(maximum   - raised);
-        const float b      = exp2f(weights.x - raised);
+        const float b      = exp2f(weights.x - raised)*weights.y;
 
         maximum = raised;
-        sum     = a*sum + b*weights.y;
+        sum     = a*sum + b;
         x       = make_float4(a*x.x + b*part.x, a*x.y + b*part.y, a*x.z + b*part.z, a*x.w + b*part.w);
     }
     const float factor = args.normalizer(row % args.n_head(), maximum, sum);

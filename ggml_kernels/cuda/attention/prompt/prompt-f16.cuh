@@ -12,6 +12,8 @@ template <int head_size>
 struct prompt_f16_shape {
     static constexpr int d = head_size;
 
+    using part_pair = float2;
+
     // With heads of 256 the sums take half of the registers, which leaves room neither for Q nor for more logits.
     static constexpr bool q_is_shared = d > 128;
 

@@ -80,10 +80,11 @@ struct prompt_launcher {
         args.n_splits = prompt_splits(query_tiles*args.n_head_kv, tiles.cache_tiles, Shape::n*Shape::d, attn_device(ctx).nsm);
         if (args.n_splits > 1) {
             const size_t n_parts = args.n_splits*args.n_dst_rows();
+            const size_t nbytes  = n_parts*Shape::d/2*sizeof(typename Shape::part_pair);
 
-            parts.alloc(n_parts*(Shape::d + 2));
-            args.part_sums    = parts.get();
-            args.part_weights = (float2 *) (parts.get() + n_parts*Shape::d);
+            parts.alloc(nbytes + n_parts*sizeof(float2));
+            args.part_means   = parts.get();
+            args.part_weights = (float2 *) (parts.get() + nbytes);
         }
     }
 
@@ -104,7 +105,7 @@ struct prompt_launcher {
 
         launch(kernel, grid, PROMPT_THREADS, Shape::nbytes_shared + PROMPT_CONTROL_BYTES, operands);
         if (args.n_splits > 1) {
-            launch(prompt_merge<Shape::d>, dim3(attn_ceil_div(args.n_dst_rows()*Shape::d/4, PROMPT_MERGE_THREADS)), PROMPT_MERGE_THREADS, 0);
+            launch(prompt_merge<Shape::d, typename Shape::part_pair>, dim3(attn_ceil_div(args.n_dst_rows()*Shape::d/4, PROMPT_MERGE_THREADS)), PROMPT_MERGE_THREADS, 0);
         }
     }
 
@@ -113,5 +114,5 @@ private:
 
     ggml_cuda_pool_alloc<prompt_tile_kind> kinds;
     ggml_cuda_pool_alloc<prompt_bits>      visible;
-    ggml_cuda_pool_alloc<float>            parts;
+    ggml_cuda_pool_alloc<char>             parts;
 };

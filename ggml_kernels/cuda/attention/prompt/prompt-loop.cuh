@@ -53,7 +53,7 @@ static __device__ __forceinline__ void prompt_produce(const prompt_args & args, 
     }
 }
 
-template <typename Engine, typename Operands>
+template <typename Engine, typename Pair, typename Operands>
 static __device__ __forceinline__ void prompt_consume(const prompt_args & args, const Operands & operands, char * shared, prompt_control<Engine> & control) {
     const int         self = ggml_cuda_shfl((int) threadIdx.x/PROMPT_WARPGROUP - 1, 0, WARP_SIZE);
     const prompt_work work(args);
@@ -173,10 +173,10 @@ static __device__ __forceinline__ void prompt_consume(const prompt_args & args, 
         settle_sums();
     }
     ggml_cuda_pdl_lc();
-    prompt_store(args, softmax, sums);
+    prompt_store<Pair>(args, softmax, sums);
 }
 
-template <typename Engine, typename Operands>
+template <typename Engine, typename Pair = typename Engine::part_pair, typename Operands>
 static __device__ __forceinline__ void prompt_block(const prompt_args & args, const Operands & operands) {
     static_assert(sizeof(prompt_control<Engine>) <= PROMPT_CONTROL_BYTES);
 
@@ -198,7 +198,7 @@ static __device__ __forceinline__ void prompt_block(const prompt_args & args, co
         prompt_produce(args, operands, shared, control);
     } else {
         ggml_cuda_grow_registers<(PROMPT_REGISTERS - Engine::producer_registers)/PROMPT_CONSUMERS>();
-        prompt_consume(args, operands, shared, control);
+        prompt_consume<Engine, Pair>(args, operands, shared, control);
     }
 }
 

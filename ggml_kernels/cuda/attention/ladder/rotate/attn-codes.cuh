@@ -10,6 +10,8 @@ template <int head_size>
 struct attn_codes_shape : prompt_f16_shape<head_size> {
     using exact = prompt_f16_shape<head_size>;
 
+    using part_pair = half2;
+
     static_assert(exact::n == GGML_ATTN_ROTATE_ROWS(head_size));
 
     static constexpr int k_stages = 4;

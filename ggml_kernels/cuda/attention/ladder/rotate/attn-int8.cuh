@@ -134,13 +134,22 @@ struct attn_int8 : prompt_values<attn_codes_shape<d>> {
             const int run = i/(n/2/runs);
             return __float_as_int(__fmaf_ieee_rn(__int_as_float(products[i]), slopes[run][i/2 % 2], intercepts[run][i/2 % 2]));
         };
+
+        constexpr int n_early = d <= 128 ? 20 : 2; // as many as the registers have room for
+
+        int early[n_early];
+#pragma unroll
+        for (int i = 0; i < n_early; ++i) {
+            early[i] = bits(i);
+            ggml_cuda_pin(early[i]);
+        }
         wait();
 
         // Saturation turns what is too small into -0, and what is too large into NaN, which fails the guess.
         half2 sums[2];
 #pragma unroll
         for (int i = 0; i < n/4; ++i) {
-            this->pair(i) = ggml_cuda_pack_int16(bits(2*i), bits(2*i + 1));
+            this->pair(i) = 2*i < n_early ? ggml_cuda_pack_int16(early[2*i], early[2*i + 1]) : ggml_cuda_pack_int16(bits(2*i), bits(2*i + 1));
             sums[i % 2]   = i < 2 ? attn_pair_of(this->pair(i)) : __hadd2(sums[i % 2], attn_pair_of(this->pair(i)));
         }
 #pragma unroll

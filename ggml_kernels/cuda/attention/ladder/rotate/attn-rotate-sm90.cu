@@ -26,7 +26,7 @@ static __global__ void attn_rotate(const GGML_CUDA_GRID_CONSTANT prompt_args arg
         k_step = fmaxf(k_step, largest[codes.q_blocks + i]);
     }
     if (ggml_cuda_any(args.scale*sqrtf(d)*warp_reduce_max<2>(q_step)*k_step > GGML_ATTN_ROTATE_BOUND)) {
-        prompt_block<prompt_f16<d>>(args, codes.maps);
+        prompt_block<prompt_f16<d>, typename attn_codes_shape<d>::part_pair>(args, codes.maps);
     } else {
         prompt_block<attn_int8<d>>(args, codes);
     }
