@@ -9,10 +9,13 @@
 // With fewer tokens in a sequence, most of a tile of queries is padding.
 static constexpr int FATTN_PROMPT_MIN_TOKENS = 9;
 
-// Our launches take 11 us at the least on an H100, so small problems stay with upstream's kernel.
-// That has its quick path only for a cache that is padded to so many rows.
-static constexpr int64_t FATTN_PROMPT_MIN_PRODUCTS = 1 << 30;
-static constexpr int     FATTN_PROMPT_PADDED_ROWS  = 256;
+// Our launches take 10 us at the least on an H100, so small problems stay with upstream's kernel. Few queries add a long merge of many splits.
+static constexpr int64_t FATTN_PROMPT_MIN_PRODUCTS     = 1 << 26;
+static constexpr int64_t FATTN_PROMPT_MIN_PRODUCTS_FEW = 1 << 30;
+static constexpr int     FATTN_PROMPT_MANY_QUERIES     = 1024; // of a sequence, in all heads
+
+// Upstream has its quick path only for a cache that is padded to so many rows.
+static constexpr int FATTN_PROMPT_PADDED_ROWS = 256;
 
 template <int d>
 __launch_bounds__(PROMPT_THREADS, 1)
@@ -43,9 +46,9 @@ static bool fattn_prompt_is_plain(const ggml_tensor * dst) {
 static bool fattn_prompt_pays(const ggml_tensor * dst) {
     const ggml_tensor * q       = dst->src[0];
     const int64_t       columns = prompt_args::columns(dst);
+    const int64_t       least   = q->ne[1]*q->ne[2] >= FATTN_PROMPT_MANY_QUERIES ? FATTN_PROMPT_MIN_PRODUCTS : FATTN_PROMPT_MIN_PRODUCTS_FEW;
 
-    return q->ne[1] >= FATTN_PROMPT_MIN_TOKENS &&
-           (columns % FATTN_PROMPT_PADDED_ROWS != 0 || (double) ggml_nelements(q)*columns >= FATTN_PROMPT_MIN_PRODUCTS);
+    return q->ne[1] >= FATTN_PROMPT_MIN_TOKENS && (columns % FATTN_PROMPT_PADDED_ROWS != 0 || (double) ggml_nelements(q)*columns >= least);
 }
 
 template <int d>
