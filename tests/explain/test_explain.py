@@ -18,6 +18,7 @@ from harness.source import series
 
 SERIES = series.load()
 NEEDS = {patch.name: needs for patch in SERIES.patches if (needs := conditions.load(SERIES, patch.name))}
+UBATCH = 512
 facts = cache(Facts.of_shape)
 
 
@@ -27,7 +28,7 @@ def test_the_conditions_say_which_kernels_the_published_traces_hold():
     for path, spec, found in published.rows():
         test = re.fullmatch(rf"{spec} (?:tg128|pp(\d+))", found.row.name)
         for name, kernels in found.result.flipped.items() if test and found.row.kernels else ():
-            needs, tokens = NEEDS.get(name), int(test[1] or 1)
+            needs, tokens = NEEDS.get(name), min(int(test[1] or 1), UBATCH)
             if needs and kernels and not needs.only_with and (tokens == 1 or not needs.takes(1)):
                 ran = any(trace.ran(kernel, found.row.kernels[PATCHED]) for kernel in kernels)
                 seen.add(ran)
