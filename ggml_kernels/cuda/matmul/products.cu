@@ -43,7 +43,7 @@ ggml_cuda_shared_input * ggml_cuda_products::share_input(ggml_cuda_plan & plan, 
 
 // Upstream's kernels for a few columns start sooner, which decides a small product. The sizes were measured on an H100.
 bool ggml_cuda_products::is_quicker_upstream(const int cc) const {
-    const ggml_op before = (input()->view_src ? input()->view_src : input())->op;
+    const ggml_op before = ggml_cuda_skip_views(input())->op;
     if (all.size() > 1 || all[0].add || before == GGML_OP_RMS_NORM || before == GGML_OP_MUL || before == GGML_OP_GLU || before == GGML_OP_MUL_MAT) {
         return false;
     }
